@@ -19,7 +19,7 @@ from benchmarks.models import CASES, Feed, model_path
 from benchmarks.quantized_models import int8_path
 from benchmarks.timing import timed
 from examples.lenet import lenet
-from netkiln.view.terminal import show_table
+from netkiln.report.terminal import show_table
 
 
 def _lenet() -> tuple[Any, Feed]:

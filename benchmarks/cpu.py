@@ -18,9 +18,9 @@ import netkiln
 from benchmarks import timing
 from benchmarks.models import CASES, SUITES, model_path
 from benchmarks.peers import PEERS, Call, CannotRun, hold_to, open_onnxruntime
-from netkiln.api import contract
+from netkiln.report.terminal import duration, show_table, size
 from netkiln.runtime import toolchain
-from netkiln.view.terminal import duration, show_table, size
+from netkiln.verification import tolerances
 
 SPIN_SECONDS = 0.1
 #: A peer's time counts only if its outputs are this close to ONNX Runtime's.
@@ -31,7 +31,7 @@ def _agrees(call: Call, expected: list[np.ndarray]) -> bool:
     actual = call()
     return len(actual) == len(expected) and all(
         a.size == y.size
-        and contract.compare(a.reshape(y.shape).astype(y.dtype), y, PEER_TOLERANCE).ok
+        and tolerances.compare(a.reshape(y.shape).astype(y.dtype), y, PEER_TOLERANCE).ok
         for a, y in zip(actual, expected, strict=True)
     )
 
@@ -45,7 +45,9 @@ def race(
     program = netkiln.compile(path, shapes=case.shapes if pinned else None, **options)
     expected, errors = list(open_onnxruntime(path, feed, 1)()), []
     for (output, ours), theirs in zip(program.run(feed).items(), expected, strict=True):
-        distance = contract.compare(ours, theirs, max(case.tolerance, program.report["tolerance"]))
+        distance = tolerances.compare(
+            ours, theirs, max(case.tolerance, program.report["tolerance"])
+        )
         if not distance.ok:
             misses.append(f"{name}: against ONNX Runtime, {output} {distance.detail}")
         errors.append(distance.error)

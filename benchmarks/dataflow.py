@@ -16,7 +16,7 @@ import numpy as np
 import netkiln
 from benchmarks.quantized_models import SHARED, qonnx_path
 from benchmarks.timing import timed
-from netkiln.view.terminal import show_table
+from netkiln.report.terminal import show_table
 
 FOLDINGS = {"tfc_w1a1": "tfc", "tfc_w2a2": "tfc", "cnv_w1a1": "cnv_w1a1", "cnv_w2a2": "cnv_w2a2"}
 ENDS = {"divide": 255, "top_k": 1}

@@ -18,8 +18,8 @@ from torch.fx.experimental.optimization import fuse
 
 import netkiln
 from benchmarks import networks, timing
-from netkiln.api import contract
-from netkiln.view.terminal import duration, show_table
+from netkiln.report.terminal import duration, show_table
+from netkiln.verification import tolerances
 
 NETWORKS = {
     "resnet18": lambda: networks.ResNet((2, 2, 2, 2), False),
@@ -71,7 +71,7 @@ def race(name: str, batch: int, precision: str, seconds: float) -> list[str]:
     expected = network(x).numpy()
     for _ in range(3):  # The last is a replay of the graph.
         [ours] = map(np.asarray, program.run(feed, stream=stream).values())
-        distance = contract.compare(ours, expected, program.report["tolerance"])
+        distance = tolerances.compare(ours, expected, program.report["tolerance"])
         if not distance.ok:
             sys.exit(f"{name}, batch {batch}, {precision}: the output {distance.detail}")
     calls = peers(network, x, precision)

@@ -10,7 +10,7 @@ import numpy as np
 
 import netkiln
 from benchmarks.models import CASES, model_path
-from netkiln.view.terminal import show_table, size
+from netkiln.report.terminal import show_table, size
 
 _MODELS = ("resnet18", "resnet50", "mobilenet_v2", "minilm", "mlp")
 _OPENERS = {

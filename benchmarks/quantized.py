@@ -22,8 +22,9 @@ from benchmarks import timing
 from benchmarks.models import CASES, Feed, model_path
 from benchmarks.peers import PEERS, CannotRun, hold_to, open_onnxruntime
 from benchmarks.quantized_models import SHARED, int8_path, qonnx_path, standard_path
-from netkiln.api import contract
-from netkiln.view.terminal import duration, show_table
+from netkiln.driver import precision
+from netkiln.report.terminal import duration, show_table
+from netkiln.verification import tolerances
 
 RIVALS = ("onnxruntime", "openvino")
 SPIN_SECONDS = 0.1
@@ -42,7 +43,7 @@ class Race:
 def _cnv(name: str, pairs: bool) -> Race:
     picture = np.load(SHARED / "data" / "cifar10_test100.npz")["x"][0]
     feed = {"x": picture.reshape(1, 3, 32, 32) / np.float32(255)}
-    return Race(qonnx_path(name), standard_path(name, pairs), feed, contract.FULL_PRECISION)
+    return Race(qonnx_path(name), standard_path(name, pairs), feed, precision.FULL_PRECISION)
 
 
 def _same(make: Callable[[str], Path], name: str, tolerance: float = ROUNDING_TOLERANCE) -> Race:
@@ -77,7 +78,7 @@ def race(name: str, seconds: float, misses: list[str], **options: Any) -> list[s
     program = netkiln.compile(case.ours, shapes=shapes, **options)
     [ours] = program.run(case.feed).values()
     [expected] = open_onnxruntime(case.theirs, case.feed, 1)()
-    distance = contract.compare(ours, expected, case.tolerance)
+    distance = tolerances.compare(ours, expected, case.tolerance)
     if not distance.ok:
         misses.append(f"{name}: against ONNX Runtime, the output {distance.detail}")
     calls: dict[str, Any] = {"netkiln": lambda: program.run(case.feed)}

@@ -7,7 +7,7 @@ import timeit
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from netkiln.view.terminal import duration
+from netkiln.report.terminal import duration
 
 LEAST_ROUNDS = 7
 BATCH_SECONDS = 0.002

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from netkiln.api.compiler import compile
     from netkiln.api.program import Program, load
     from netkiln.api.quantization import quantize
-    from netkiln.api.verification import verify
     from netkiln.frontends import read
     from netkiln.frontends.network import Network
     from netkiln.ir import Graph
     from netkiln.ir.errors import Error
+    from netkiln.verification.stages import verify
 else:
     # Names load on first use, so that `netkiln --help` and `load` do not wait for the rest.
     _HOMES = {
@@ -38,7 +38,7 @@ else:
         "load": "api.program",
         "quantize": "api.quantization",
         "read": "frontends",
-        "verify": "api.verification",
+        "verify": "verification.stages",
     }
 
     def __getattr__(name):

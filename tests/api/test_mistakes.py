@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import netkiln
-from netkiln.api import targets
 from netkiln.cli.main import main
+from netkiln.driver import targets
 from tests.example import MODEL, assert_right, pictures
 from tests.onnx_models import one_operator
 

@@ -8,12 +8,12 @@ import onnx
 import pytest
 
 import netkiln
-from netkiln.api import targets
 from netkiln.cli.main import main
+from netkiln.driver import targets
 from tests.layers import HOSTILE, two_layers
 from tests.onnx_models import assert_close, normal, run_onnxruntime
+from tests.report.html_tree import parse
 from tests.targets.cuda.conftest import emulation, gpu  # noqa: F401
-from tests.view.html_tree import parse
 
 FEED = {f"{HOSTILE}x": normal(1, 16)}
 

@@ -9,7 +9,7 @@ import onnx.parser
 import pytest
 
 import netkiln
-from netkiln.api import targets
+from netkiln.driver import targets
 from netkiln.runtime import cache
 from tests.example import MODEL, assert_right, pictures
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.api import targets
 from netkiln.cli.main import main
+from netkiln.driver import targets
 from tests.layers import two_layers
 from tests.onnx_models import assert_close, normal
 from tests.targets.cuda.conftest import emulation, gpu  # noqa: F401

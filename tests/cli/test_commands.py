@@ -10,10 +10,10 @@ import pytest
 from netkiln import passes
 from netkiln.cli.main import COMMANDS, main
 from tests.api.test_program import TWO_WAYS
-from tests.api.test_verification import CHAIN, swap_subtraction
 from tests.example import MODEL, assert_right, pictures
 from tests.layers import two_layers
 from tests.onnx_models import make_model, node
+from tests.verification.test_verification import CHAIN, swap_subtraction
 
 
 @pytest.fixture

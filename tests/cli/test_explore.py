@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from netkiln.api import targets
 from netkiln.cli.main import main
-from tests.api import toy_target
-from tests.api.test_partition import network
+from netkiln.driver import targets
+from tests.driver import toy_target
+from tests.driver.test_partition import network
 
 
 def test_points_are_listed_plotted_and_written_for_building(tmp_path, monkeypatch, capsys):

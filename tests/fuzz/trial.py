@@ -9,7 +9,7 @@ from pathlib import Path
 
 import netkiln
 from netkiln import ops, passes
-from netkiln.api import targets
+from netkiln.driver import targets
 from netkiln.ir import dims
 from tests.fuzz.mutations import mutated
 from tests.fuzz.originals import originals

@@ -1,1 +1,1 @@
-"""The public interface, and the only layer that knows every target."""
+"""The public names."""

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from netkiln import passes
-from netkiln.api import findings, hardware_build, samples, targets, vectors
-from netkiln.api.features import FeatureRunner
-from netkiln.api.hardware_runner import HardwareRunner
-from netkiln.api.partition import Partition
-from netkiln.ir import Array, Graph, TensorType
+from netkiln.driver import hardware_build, outline, profiling, targets
+from netkiln.driver.executable import Executable, cached
+from netkiln.driver.hardware_runner import HardwareRunner
+from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import BuildError, InputError, OptionError
 from netkiln.ir.files import as_path
 from netkiln.passes.streamline import is_quantized
-from netkiln.runtime import cache, folder, progress
+from netkiln.report import build_page, summary
+from netkiln.runtime import folder, progress
 from netkiln.runtime.build import CALLERS_STREAM, Runner
-from netkiln.view import outline, report, summary
+from netkiln.runtime.features import FeatureRunner
+from netkiln.verification import samples, vectors
+from netkiln.verification.differences import Row
+from netkiln.verification.stages import Verification, checked
 
-if TYPE_CHECKING:
-    from netkiln.api.verification import Verification
+_PROFILE_SECONDS = 0.05
 
 
 class Program:
@@ -33,25 +35,16 @@ class Program:
     `inputs` and `outputs` map the model's own names, in its order, to tensor types.
     """
 
-    def __init__(
-        self,
-        entry: cache.Entry,
-        graph: Graph | None = None,
-        parts: Callable[[], Partition] | None = None,
-    ) -> None:
-        self._entry, self._graph, self._parts = entry, graph, parts
-        self._manifest = folder.Manifest.read(entry.path)
+    def __init__(self, built: Executable) -> None:
+        self._entry, self._graph, self._parts = built.entry, built.graph, built.parts
+        self._manifest = built.manifest
         self.target: str = self._manifest.target
         self.inputs: Mapping[str, TensorType] = self._manifest.inputs
         self.outputs: Mapping[str, TensorType] = self._manifest.outputs
         self.features = self._manifest.features
-        self.report: dict[str, Any] = folder.read_report(entry.path)
+        self.report: dict[str, Any] = built.report
         #: Takes and gives plain tensors, as the C interface does: no pictures and no labels.
-        self.runner: Runner = (
-            HardwareRunner(entry.path, self._manifest, self.report)
-            if self.target in targets.HARDWARE
-            else targets.find(self.target).open(entry.path, self._manifest.recipe)
-        )
+        self.runner: Runner = built.runner
         self._runner = FeatureRunner.around(self.runner, self.features, self.inputs)
 
     def serve_with(self, runner: Runner) -> None:
@@ -103,15 +96,15 @@ class Program:
     ) -> None:
         """Write a build folder. Its `make check` runs `feed`, or else a seeded sample.
 
-        `verification` is what `verify` found for the same model and options, for `report.html`.
+        `verification` is what `verify` found for the same model and options, for `build_page.html`.
         """
         place = as_path(path)
         if feed is not None and self._graph is None:
             raise InputError("a loaded build keeps its check vectors, so it takes no feed")
         with progress.task("Saving"):
             stored = self._vectors if feed is None else self._encode(feed)
-            kept = verification is None and report.PATH in self._manifest.files
-            page = {} if kept else {report.PATH: self._page(stored, verification)}
+            kept = verification is None and build_page.PATH in self._manifest.files
+            page = {} if kept else {build_page.PATH: self._page(stored, verification)}
             folder.publish(place, self._files(stored, page))
 
     def synthesize(self, part: str | None = None, *, route: bool = True) -> dict[str, Any]:
@@ -154,14 +147,22 @@ class Program:
 
     def _page(self, stored: bytes | None, verification: Verification | None) -> str:
         """Saving needs no GPU and no simulator, so it uses only one that has worked already."""
-        found, rows = report.Findings(), () if verification is None else verification.rows
+        found, rows = build_page.Findings(), () if verification is None else verification.rows
         if stored and (self.target in targets.ON_THE_CPU or rows or "measured" in self.report):
             sample = vectors.decode(self.inputs, self.outputs, stored)
-            found = findings.gather(self.target, self.runner, sample, self.report, rows)
+            found = self._findings(sample, rows)
         path = self._entry.path / outline.PATH
         signature = summary.of_signature(self.inputs, self.outputs)
         drawn = json.loads(path.read_bytes()) if path.exists() else None
-        return report.page(self.report, signature, drawn, found)
+        return build_page.page(self.report, signature, drawn, found)
+
+    def _findings(self, sample: samples.Sample, earlier: Sequence[Row]) -> build_page.Findings:
+        rows = [*earlier, checked("check vectors", self.runner, sample, self.report["tolerance"])]
+        checks = [(x.stage, x.error, x.ok, str(x.difference or x.ties or "")) for x in rows]
+        if self.target in targets.HARDWARE:
+            return build_page.Findings(checks)
+        seconds = profiling.layer_seconds(self.runner.profile, sample.feed, _PROFILE_SECONDS)
+        return build_page.Findings(checks, seconds, {k: x.shape for k, x in sample.feed.items()})
 
     def _files(self, stored: bytes | None, more: Mapping[str, str]) -> dict[str, str | bytes]:
         extra: dict[str, str | bytes] = {**more}
@@ -169,7 +170,7 @@ class Program:
             extra[vectors.PATH] = stored
         if stored is not None and self._parts and isinstance(self.runner, HardwareRunner):
             feed = vectors.decode(self.inputs, self.outputs, stored).feed
-            extra |= self.runner.check_files(self._parts(), feed)
+            extra |= vectors.segment_files(self.runner, self._parts(), feed)
         manifest = self._manifest.including(extra).encode()
         return {**folder.read(self._entry.path), **extra, folder.MANIFEST: manifest}
 
@@ -177,7 +178,7 @@ class Program:
 def load(path: str | PathLike[str]) -> Program:
     """Open a build folder. A build is native code: load only one that you trust."""
     # The files' bytes are freed before the program reads its weights, which halves the peak.
-    return Program(_cached(folder.read(as_path(path))))
+    return Program(Executable(cached(folder.read(as_path(path)))))
 
 
 def stored_sample(program: Program) -> samples.Sample:
@@ -187,11 +188,12 @@ def stored_sample(program: Program) -> samples.Sample:
     return vectors.decode(program.inputs, program.outputs, program._vectors)
 
 
+def verify_build(program: Program) -> Verification:
+    """Check a loaded build against the reference outputs that were stored with it."""
+    sample, allowed = stored_sample(program), program.report["tolerance"]
+    row = checked(program.target, program.runner, sample, allowed)
+    return Verification((row,), allowed)
+
+
 def _from_files(files: Mapping[str, bytes]) -> Program:
-    return Program(_cached(files))
-
-
-def _cached(files: Mapping[str, bytes]) -> cache.Entry:
-    """A program runs from a copy in the cache, which nothing changes or removes under it."""
-    key = cache.key(*(part for file in sorted(files.items()) for part in file))
-    return cache.entry("loaded", key, lambda scratch: folder.write(scratch, files))
+    return Program(Executable(cached(files)))

@@ -17,13 +17,13 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from netkiln.api.features import FeatureRunner
 from netkiln.api.program import Program
 from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import Pins, sizes_seen
 from netkiln.ir import Array, DType, TensorType, feeds
-from netkiln.ir.errors import InputError, ModelError, SizeError
+from netkiln.ir.errors import ModelError, SizeError
 from netkiln.runtime.build import Runner
+from netkiln.runtime.features import FeatureRunner
 
 _BUILDS_KEPT = 64
 
@@ -201,13 +201,3 @@ class Deferred(Program):
 def _deferred(recipe: Recipe, target: str) -> Program:
     found = recipe.build((), ())
     return found if isinstance(found, Program) else Deferred(recipe, found, target)
-
-
-def pins_for(need: ValueNeededError, pins: Pins, feed: Mapping[str, Any]) -> Pins:
-    """`pins`, with what `need` asks for as it is in `feed`."""
-    inputs = need.signature[0]
-    if missing := [name for name in inputs if name not in feed]:
-        raise InputError(f"input {missing[0]!r} is missing")
-    seen = sizes_seen(inputs, {name: np.shape(feed[name]) for name in inputs})
-    values = {**pins.values, **{name: feed[name] for name in need.inputs}}
-    return Pins(pins.shapes, values, {**pins.sizes, **{name: seen[name] for name in need.sizes}})

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from netkiln.api import findings, targets
 from netkiln.api.program import Program, stored_sample
-from netkiln.cli import data
 from netkiln.cli.flags import Inputs, Json, Model, compiling
+from netkiln.data import files
+from netkiln.driver import profiling, targets
+from netkiln.report import summary
+from netkiln.report.terminal import duration, show, show_json
 from netkiln.runtime import progress
-from netkiln.view import summary
-from netkiln.view.terminal import duration, show, show_json
 
 _LEAST_ROUNDS = 3
 
@@ -27,7 +27,7 @@ def command(
 ) -> None:
     program = model.program()
     feed = (
-        data.read_feed(inputs, program.inputs, program.features)
+        files.read_feed(inputs, program.inputs, program.features)
         if inputs
         else stored_sample(program).feed
     )
@@ -46,8 +46,8 @@ def _measure(program: Program, feed: Mapping[str, Any], seconds: float) -> dict[
 
     call()
     with progress.task("Timing"):
-        calls = findings.repeated(call, seconds, _LEAST_ROUNDS)
-        kernels = findings.layer_seconds(program.profile, feed, seconds / 4)
+        calls = profiling.repeated(call, seconds, _LEAST_ROUNDS)
+        kernels = profiling.layer_seconds(program.profile, feed, seconds / 4)
     return {
         "model": program.report["model"],
         "target": program.target,
@@ -55,7 +55,7 @@ def _measure(program: Program, feed: Mapping[str, Any], seconds: float) -> dict[
         "calls": len(calls),
         "median_seconds": statistics.median(calls),
         "least_seconds": min(calls),
-        "peak_flops": findings.peak_flops(program.target, program.report),
+        "peak_flops": profiling.peak_flops(program.target, program.report),
         "layers": [
             {**row, "seconds": taken}
             for row, taken in zip(program.report["layers"], kernels, strict=True)

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import netkiln
-from netkiln.cli import data
 from netkiln.cli.flags import Inputs, Json, Model, compiling
-from netkiln.view import report, summary
-from netkiln.view.terminal import show, show_json
+from netkiln.data import files
+from netkiln.report import build_page, summary
+from netkiln.report.terminal import show, show_json
 
 
 @compiling
@@ -27,14 +27,16 @@ def command(
 ) -> None:
     output, graph = output or Path("build", model.path.stem), model.graph()
     program = netkiln.compile(graph, **model.options)
-    feed = data.read_feed(inputs, program.inputs, program.features) if inputs else None
+    feed = files.read_feed(inputs, program.inputs, program.features) if inputs else None
     result = netkiln.verify(graph, feed=feed, **model.options) if verify else None
     program.save(output, feed, verification=result)
     if json:
         show_json(program.report)
     else:
         summary.show_design(program.report)
-        show(f"Built {model.path.name} for {program.target} in {output}; see its {report.PATH}.")
+        show(
+            f"Built {model.path.name} for {program.target} in {output}; see its {build_page.PATH}."
+        )
         if result is not None:
             wrong = result.first_difference
             show(f"The first difference: {wrong}." if wrong else "It agrees with the reference.")

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 import typer
 
 from netkiln.cli.flags import Json
+from netkiln.report.terminal import show, show_json, size
 from netkiln.runtime import cache
-from netkiln.view.terminal import show, show_json, size
 
 
 def command(

@@ -9,9 +9,9 @@ from pathlib import Path
 import netkiln
 from netkiln.cli.flags import Json
 from netkiln.hardware import synthesis, verilator
+from netkiln.report.terminal import show_json, show_table
 from netkiln.runtime import cache, toolchain
 from netkiln.targets.cuda import nvcc
-from netkiln.view.terminal import show_json, show_table
 
 _VECTOR_FEATURES = ("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "asimd", "asimddp")
 

@@ -8,13 +8,13 @@ import numpy as np
 import typer
 
 from netkiln.api.program import Program
-from netkiln.cli import data, datasets
 from netkiln.cli.flags import Json, Model, compiling
+from netkiln.data import datasets, files
 from netkiln.ir import Array, dims
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.types import is_float
+from netkiln.report.terminal import duration, show, show_json
 from netkiln.runtime import progress
-from netkiln.view.terminal import duration, show, show_json
 
 _DATA = "A .npz file with x and y, a .csv file with a column `label`, or pictures by class."
 _RANKS = (1, 5)
@@ -69,7 +69,7 @@ def _scores(program: Program, chosen: str | None) -> str:
     names = [classifier.probabilities] if classifier and not chosen else list(program.outputs)
     if chosen in names or (chosen is None and len(names) == 1):
         return chosen or names[0]
-    raise OptionError(f"--scores must name one of the model's outputs: {data.listed(names)}")
+    raise OptionError(f"--scores must name one of the model's outputs: {files.listed(names)}")
 
 
 def _batch_size(program: Program) -> int:

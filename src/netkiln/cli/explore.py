@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from netkiln.api.exploration import explore
 from netkiln.cli.flags import Json, Model, compiling
+from netkiln.driver.exploration import explore
 from netkiln.ir.errors import BuildError
 from netkiln.ir.files import whole
+from netkiln.report import tradeoffs
+from netkiln.report.terminal import show, show_json, show_table
 from netkiln.runtime import folder, progress
-from netkiln.view import tradeoffs
-from netkiln.view.terminal import show, show_json, show_table
 
 #: Flags that choose a design, as a point does.
 _CHOICES = ("folding", "target_fps", "config", "tiling")

@@ -14,15 +14,15 @@ from typing import Annotated, Any, get_args, get_type_hints
 import typer
 
 import netkiln
-from netkiln.api import targets
-from netkiln.api.ends import Ends
-from netkiln.cli import data
+from netkiln.data import files
+from netkiln.driver import targets
 from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import EVERY_INPUT
 from netkiln.ir import Graph
 from netkiln.ir.errors import OptionError
 from netkiln.ir.files import whole
 from netkiln.ir.limits import DEFAULTS
+from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.runtime.folder import MANIFEST
 
 ModelPath = Annotated[
@@ -169,7 +169,7 @@ def _target_options() -> dict[str, Any]:
     kinds: dict[str, Any] = {}
     helps: dict[str, list[str]] = {}
     owners = {f"{target}: ": targets.find(target).Options for target in targets.MODULES}
-    for target, options in ({"": Ends} | owners).items():
+    for target, options in ({"": PrePostProcessing} | owners).items():
         hints = get_type_hints(options)
         for field in fields(options):
             offered = get_args(hints[field.name]) or (hints[field.name],)
@@ -194,5 +194,5 @@ def _parse_value(text: str) -> tuple[str, Any]:
         raise OptionError(f"--value takes NAME=VALUE, as in axes=[1] or x=x.npy, not {text!r}")
     with suppress(ValueError):
         return name, json.loads(value)
-    arrays = data.read_arrays(Path(value), [name])
-    return name, arrays[data.key_for(name, Path(value), arrays)]
+    arrays = files.read_arrays(Path(value), [name])
+    return name, arrays[files.key_for(name, Path(value), arrays)]

@@ -10,9 +10,9 @@ from netkiln import passes
 from netkiln.cli.flags import Json, Model, compiling
 from netkiln.ir.errors import OptionError
 from netkiln.passes.streamline import float_layers, is_quantized
+from netkiln.report import summary
+from netkiln.report.terminal import show, show_json, show_table, size
 from netkiln.runtime import folder
-from netkiln.view import summary
-from netkiln.view.terminal import show, show_json, show_table, size
 
 
 @compiling

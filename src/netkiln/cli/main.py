@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except SystemExit:
         raise  # Matching the next clause would import NumPy.
     except netkiln.Error as error:
-        from netkiln.view.terminal import printable
+        from netkiln.report.terminal import printable
 
         print("netkiln:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2)

@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from netkiln.api.ends import Ends
-from netkiln.api.quantization import Quantization
-from netkiln.cli import datasets
+from netkiln.api.compiler import compile
 from netkiln.cli.flags import Json, Limits, Model, ModelPath, Shapes
+from netkiln.data import datasets
 from netkiln.ir.errors import OptionError
-from netkiln.view.terminal import show, show_json, show_table, size
+from netkiln.passes.pre_post_processing import PrePostProcessing
+from netkiln.quantization.calibration import Quantization
+from netkiln.report.terminal import show, show_json, show_table, size
 
 _SAMPLES = "Typical inputs: a .npz, .npy or .csv file, or a folder of pictures."
 
@@ -35,7 +36,10 @@ def command(
     limits: Limits = None,
     json: Json = False,
 ) -> None:
-    graph, scaling = Model(model, shape or [], {"limits": limits}).graph(), Ends(divide, mean, std)
+    graph, scaling = (
+        Model(model, shape or [], {"limits": limits}).graph(),
+        PrePostProcessing(divide, mean, std),
+    )
     output = output or Path(f"{model.stem}_int8.onnx")
     if output.exists() and any(x.exists() and output.samefile(x) for x in (model, samples)):
         raise OptionError(f"cannot write {output}: it is an input of this command")
@@ -43,7 +47,7 @@ def command(
         raise OptionError(f"cannot write {output}: there is no folder {output.parent}")
     raw = scaling.applied(graph)
     feed = datasets.samples(samples, {k: x.type for k, x in raw.inputs.items()}, raw.features)
-    done = Quantization(graph, feed, scaling)
+    done = Quantization(graph, feed, scaling, compile)
     done.graph.save(output)
     result = {"output": str(output), "samples": done.count, **done.errors()}
     if json:

@@ -6,11 +6,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from netkiln.cli import data, datasets, fitting
 from netkiln.cli.flags import Inputs, Json, Model, compiling
+from netkiln.data import datasets, files, fitting
 from netkiln.ir import Array
 from netkiln.ir.features import Classifier
-from netkiln.view.terminal import printable, show, show_json, show_table
+from netkiln.report.terminal import printable, show, show_json, show_table
 
 _LABELS_SHOWN = 5
 
@@ -30,22 +30,24 @@ def command(
     program = model.program()
     features = program.features
     if output:
-        data.check_destination(output, program.outputs)
-    if files := datasets.picture_files(inputs or [], program.inputs):
-        feed, many = datasets.stacked(files, program.inputs, features), True
+        files.check_destination(output, program.outputs)
+    if pictures := datasets.picture_files(inputs or [], program.inputs):
+        feed, many = datasets.stacked(pictures, program.inputs, features), True
     else:
-        given = data.read_files(inputs or [], program.inputs, features)
+        given = files.read_files(inputs or [], program.inputs, features)
         feed, many = fitting.one_or_many(given, program.inputs)
     outputs = program.run_many(feed) if many else program.run(feed)
     if output:
         rows = next((len(x) for x in feed.values() if x.ndim), None)
-        data.write_outputs(output, outputs, features, rows)
+        files.write_outputs(output, outputs, features, rows)
     if json:
-        show_json(data.as_lists(outputs, features))
+        show_json(files.as_lists(outputs, features))
         return
     classifier = features.classifier
-    if files and classifier and classifier.label in outputs:
-        show_table(("picture", "label"), list(zip(files, outputs[classifier.label], strict=True)))
+    if pictures and classifier and classifier.label in outputs:
+        show_table(
+            ("picture", "label"), list(zip(pictures, outputs[classifier.label], strict=True))
+        )
         return
     for name, array in outputs.items():
         if classifier and name == classifier.probabilities and _is_scores(array, classifier):

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from netkiln.api import targets
 from netkiln.cli.flags import Json, Model, compiling
-from netkiln.view.terminal import show, show_json, show_table
+from netkiln.driver import targets
+from netkiln.report.terminal import show, show_json, show_table
 
 
 @compiling

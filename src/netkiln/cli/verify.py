@@ -7,17 +7,18 @@ from typing import Annotated
 import typer
 
 import netkiln
-from netkiln.api.comparison import Comparison
-from netkiln.api.compiler import Job
-from netkiln.api.ends import NAMES, Ends
-from netkiln.api.verification import Verification, verify, verify_build
-from netkiln.cli import data, fitting
+from netkiln.api.program import verify_build
 from netkiln.cli.flags import Inputs, Json, Model, compiling
+from netkiln.data import files, fitting
+from netkiln.driver.job import Job
 from netkiln.frontends.pins import Pins
 from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError, OptionError
-from netkiln.view import summary
-from netkiln.view.terminal import show, show_json, show_table
+from netkiln.passes.pre_post_processing import NAMES, PrePostProcessing
+from netkiln.report import summary
+from netkiln.report.terminal import show, show_json, show_table
+from netkiln.verification.comparison import Comparison
+from netkiln.verification.stages import Verification, verify
 
 _Expected = Annotated[
     list[str] | None,
@@ -53,11 +54,11 @@ def command(
     if against:
         result = _compare(model, against, inputs, tolerance)
     elif not model.is_build:
-        ends, options = Ends.split(model.options)
+        ends, options = PrePostProcessing.split(model.options)
         graph, feed = ends.applied(model.graph()), None
         if inputs:
             types = {name: node.type for name, node in graph.inputs.items()}
-            feed, _ = fitting.one_or_many(data.read_files(inputs, types, graph.features), types)
+            feed, _ = fitting.one_or_many(files.read_files(inputs, types, graph.features), types)
         result = verify(
             graph, feed=feed, expected=_read(expect, graph) if expect else None, **options
         )
@@ -81,7 +82,7 @@ def _compare(model: Model, other: Path, inputs: Inputs, tolerance: float | None)
     job = Job.of(model.graph(), options.pop("target", "cpu"), Pins(), options)
     comparison = Comparison(job, netkiln.read(other))
     types = {name: node.type for name, node in comparison.leader.inputs.items()}
-    feed = data.read_feed(inputs, types, comparison.leader.features) if inputs else None
+    feed = files.read_feed(inputs, types, comparison.leader.features) if inputs else None
     return comparison.run(feed, tolerance)
 
 
@@ -98,13 +99,13 @@ def _read(arguments: list[str], graph: Graph) -> dict[str, Array]:
     """A lone array with no tensor's name is the next output."""
     found: dict[str, Array] = {}
     for argument in arguments:
-        name, path = data.split(argument, graph.tensors)
-        arrays = data.read_arrays(path, graph.tensors)
+        name, path = files.split(argument, graph.tensors)
+        arrays = files.read_arrays(path, graph.tensors)
         if not name and len(arrays) == 1 and arrays.keys().isdisjoint(graph.tensors):
             name = next((key for key in graph.outputs if key not in found), "")
             if not name:
                 raise InputError(f"no output is left for {path}; give it as NAME=FILE")
-        found |= {name: arrays[data.key_for(name, path, arrays)]} if name else arrays
+        found |= {name: arrays[files.key_for(name, path, arrays)]} if name else arrays
     return found
 
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from netkiln.emit.templates import render
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir.errors import BuildError
 from netkiln.runtime import cache, progress, toolchain
+from netkiln.runtime.templates import render
 
 HINT = "Synthesis needs the `synth` extra: `pip install 'netkiln[synth]'`."
 _RESULT, _NETLIST = "result.json", "netlist.json"

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from netkiln.emit.templates import render, source
 from netkiln.ir.errors import BuildError
 from netkiln.runtime import cache, progress, toolchain
+from netkiln.runtime.templates import render, source
 
 HINT = (
     "Simulating RTL needs Verilator 5: `apt install verilator`, `dnf install verilator`, "

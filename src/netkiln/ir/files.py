@@ -1,11 +1,14 @@
 """Paths that a user gives, and writing to them whole or not at all."""
 
+import json
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from netkiln.ir.errors import OptionError
 
@@ -28,3 +31,16 @@ def whole(path: Path) -> Iterator[Path]:
         yield Path(scratch, path.name)
         for file in Path(scratch).iterdir():
             shutil.move(file, (path.parent / file.name).resolve())
+
+
+def to_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
+    return json.dumps(_finite(value), allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

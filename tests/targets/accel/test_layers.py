@@ -7,7 +7,7 @@ import pytest
 
 import netkiln
 from netkiln import ops, reference
-from netkiln.api.partition import partition
+from netkiln.driver.partition import partition
 from netkiln.ir import Range
 from netkiln.ops import build
 from tests.onnx_models import assert_close

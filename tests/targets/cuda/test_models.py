@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 import netkiln
-from netkiln.api import samples
+from netkiln.verification import samples
 from tests.onnx_models import assert_close
 
 BENCHMARKS = ["resnet18", "resnet50", "mobilenet_v2", "minilm"]

@@ -4,7 +4,7 @@ import pytest
 
 import netkiln
 from netkiln import passes
-from netkiln.api.partition import partition
+from netkiln.driver.partition import partition
 from tests.random_quantized import random_network
 from tests.targets.dataflow.bench import Bench
 

@@ -19,8 +19,8 @@ from netkiln.ir.errors import BuildError, UnsupportedError
 from netkiln.ir.files import whole
 from netkiln.ir.types import BOOL, INT64, is_float
 from netkiln.ops.control import Control, within_bodies
+from netkiln.ops.fake_quantize import FakeQuantize
 from netkiln.passes.expand import expand
-from netkiln.passes.post_training import Rounded
 
 _OPSET, _IR_VERSION = 19, 9
 _MAX_BYTES = (1 << 31) - 1
@@ -50,7 +50,7 @@ def model(graph: Graph) -> onnx.ModelProto:
     def is_spelled(node: Node) -> bool:
         if isinstance(node.op, ops.Normalize):
             return node.op.axes == (node.rank - 1,) and isinstance(node.shape[-1], int)
-        return isinstance(node.op, Rounded | ops.Dequantize | ops.Softmax)
+        return isinstance(node.op, FakeQuantize | ops.Dequantize | ops.Softmax)
 
     graph = within_bodies(graph, lambda part: rewrite(expand(part, is_spelled), [_respelled]))
     inputs = [_declared(name, node) for name, node in graph.inputs.items()]
@@ -203,7 +203,7 @@ class _Speller(Writer):
                 bitwise = function in ("not", "and", "or", "xor") and node.dtype != BOOL
                 extra = {"fmod": 1} if function == "rem" else {}
                 return emit("Bitwise" * bitwise + _FUNCTIONS[function], *operands(), **extra), order
-            case Rounded(scale, zero_point):
+            case FakeQuantize(scale, zero_point):
                 pair = self._store(np.float32(scale)), self._store(np.uint8(zero_point))
                 levels = emit("QuantizeLinear", *operands(), *pair)
                 return emit("DequantizeLinear", levels, *pair), order

@@ -6,8 +6,8 @@ None of these files holds a name from the model. The driver reads those from the
 from collections.abc import Mapping
 from typing import Any
 
-from netkiln.emit.templates import render, source
 from netkiln.hardware import parts
+from netkiln.runtime.templates import render, source
 
 #: The width in bytes of a port into the processor's memory.
 _PORT_BYTES = {"xc7": 8, "xcup": 16}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from netkiln.hardware import verilator
-from netkiln.hardware.seam import Point, UnitRun
+from netkiln.hardware.protocol import Point, UnitRun
 from netkiln.ir import Array, Graph, Node
 from netkiln.ir.errors import OptionError
 from netkiln.runtime import folder as folders

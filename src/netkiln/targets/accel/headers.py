@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from netkiln.emit.templates import render, source
+from netkiln.runtime.templates import render, source
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import BUFFERS, Config
 

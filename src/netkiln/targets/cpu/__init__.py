@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from netkiln.emit import c
+from netkiln.codegen import c
 from netkiln.ir import Graph, Node
 from netkiln.ops.control import within_bodies
 from netkiln.runtime.build import Build, Runner

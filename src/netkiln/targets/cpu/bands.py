@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import lcm
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices, memory
+from netkiln.codegen.fusion import Kernel
+from netkiln.codegen.places import Buffer, Place
+from netkiln.codegen.program import Item
+from netkiln.codegen.scalar import Frame
 from netkiln.ir import Dim, Node, Shape, dims
 from netkiln.ir.types import FLOAT32
-from netkiln.loops import indices, memory
-from netkiln.loops.fusion import Kernel
-from netkiln.loops.places import Buffer, Place
-from netkiln.loops.program import Item
-from netkiln.loops.scalar import Frame
 from netkiln.ops import Constant, Gather, Pad
 from netkiln.targets.cpu import readers
 from netkiln.targets.cpu.code import Code, CpuOp, Lines, render

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from netkiln.emit import templates
+from netkiln.codegen import indices
+from netkiln.codegen.fusion import Tuned
+from netkiln.codegen.nest import Loop, Nest
+from netkiln.codegen.scalar import Block, Frame, Line
 from netkiln.ir import Dim, dims
-from netkiln.loops import indices
-from netkiln.loops.fusion import Tuned
-from netkiln.loops.nest import Loop, Nest
-from netkiln.loops.scalar import Block, Frame, Line
+from netkiln.runtime import templates
 from netkiln.targets.cpu.machine import Machine
 
 #: Loops too long for gcc to unroll as scalars, and worth unrolling once they are a few vectors.

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from netkiln.emit import interface
-from netkiln.emit.templates import render, source
+from netkiln.codegen import interface
 from netkiln.ir import Graph
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import BuildError
 from netkiln.runtime import toolchain
 from netkiln.runtime.build import Runner
 from netkiln.runtime.native import NativeRunner
+from netkiln.runtime.templates import render, source
 
 _PACKAGE = "netkiln.targets.cpu"
 _LIBRARY = "nk_library.c"

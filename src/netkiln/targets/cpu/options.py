@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from netkiln.emit.interface import check_name
+from netkiln.codegen.interface import check_name
 from netkiln.ir.errors import OptionError
 
 _MAX_THREADS = 1024

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from netkiln.emit import c
+from netkiln.codegen import c, memory, plan, program
+from netkiln.codegen.places import Buffer
+from netkiln.codegen.plan import Step
+from netkiln.codegen.scalar import Frame
 from netkiln.ir import Dim, Graph, dims
-from netkiln.loops import memory, plan, program
-from netkiln.loops.places import Buffer
-from netkiln.loops.plan import Step
-from netkiln.loops.scalar import Frame
 from netkiln.targets.cpu import bands, overwrite
 from netkiln.targets.cpu.code import Code, CpuOp, render
 from netkiln.targets.cpu.kernels import plain

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from netkiln.codegen.places import Buffer, Place
+from netkiln.codegen.program import Item, Nested
+from netkiln.codegen.scalar import Frame
 from netkiln.ir import Node
-from netkiln.loops.places import Buffer, Place
-from netkiln.loops.program import Item, Nested
-from netkiln.loops.scalar import Frame
 from netkiln.ops import Cast, Map, Pad
 
 

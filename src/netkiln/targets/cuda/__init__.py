@@ -1,6 +1,6 @@
 """The cuda target: fused kernels, replayed as one CUDA graph."""
 
-from netkiln.emit import c
+from netkiln.codegen import c
 from netkiln.ir import Graph, Node, dims
 from netkiln.ops.control import within_bodies
 from netkiln.runtime.build import Build

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from netkiln.emit import templates
+from netkiln.codegen import indices
+from netkiln.codegen.fusion import Tuned
+from netkiln.codegen.nest import Loop
+from netkiln.codegen.places import Place
+from netkiln.codegen.scalar import Frame, Line
 from netkiln.ir import Dim, dims
-from netkiln.loops import indices
-from netkiln.loops.fusion import Tuned
-from netkiln.loops.nest import Loop
-from netkiln.loops.places import Place
-from netkiln.loops.scalar import Frame, Line
+from netkiln.runtime import templates
 
 #: The GPU that plans are made for, an H100. A launch adapts to the one that it meets.
 PROCESSORS = 132

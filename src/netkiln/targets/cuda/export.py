@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from netkiln.emit import interface
-from netkiln.emit.templates import source
+from netkiln.codegen import interface
 from netkiln.ir import Graph
+from netkiln.runtime.templates import source
 from netkiln.targets.cuda.code import render
 from netkiln.targets.cuda.kernels.tiles import MAX_SHARES
 from netkiln.targets.cuda.options import Options

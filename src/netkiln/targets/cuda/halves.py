@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from netkiln.codegen.fusion import Kernel, Schedule, fuse
+from netkiln.codegen.places import Buffer, Place
 from netkiln.ir import Graph, base_of
 from netkiln.ir.types import FLOAT32
-from netkiln.loops.fusion import Kernel, Schedule, fuse
-from netkiln.loops.places import Buffer, Place
 from netkiln.ops import Conv, Pool
 from netkiln.ops.control import Control
 from netkiln.targets.cuda.kernels.product import Product

@@ -4,11 +4,10 @@ An index fits them, but its terms may cancel and need not. So a sum that may ove
 computed without a sign, and a division whose numerator may overflow is done in 64 bits.
 """
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices
+from netkiln.codegen.scalar import Frame
 from netkiln.ir import Dim, dims
 from netkiln.ir.dims import Atom, Call
-from netkiln.loops import indices
-from netkiln.loops.scalar import Frame
 
 #: A kernel's last block may count past the end.
 MAX_ELEMENTS = 2_000_000_000

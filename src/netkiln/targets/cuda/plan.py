@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from netkiln.emit import c
+from netkiln.codegen import c, plan, program
+from netkiln.codegen.fusion import fuse
+from netkiln.codegen.places import Buffer
+from netkiln.codegen.plan import Step
+from netkiln.codegen.program import Check, Item, Nested
+from netkiln.codegen.scalar import Frame
 from netkiln.ir import Graph, dims
-from netkiln.loops import plan, program
-from netkiln.loops.fusion import fuse
-from netkiln.loops.places import Buffer
-from netkiln.loops.plan import Step
-from netkiln.loops.program import Check, Item, Nested
-from netkiln.loops.scalar import Frame
 from netkiln.ops import Loop, Sizes, TopK
 from netkiln.targets.cuda import halves
 from netkiln.targets.cuda.code import Code, CudaOp, render

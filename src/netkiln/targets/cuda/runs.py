@@ -7,11 +7,11 @@ else writes there, and then waits for every store before the next load.
 from collections.abc import Iterable
 from math import gcd
 
+from netkiln.codegen import indices
+from netkiln.codegen.nest import Loop
+from netkiln.codegen.places import Place
+from netkiln.codegen.scalar import Frame, Line
 from netkiln.ir import Dim, dims
-from netkiln.loops import indices
-from netkiln.loops.nest import Loop
-from netkiln.loops.places import Place
-from netkiln.loops.scalar import Frame, Line
 from netkiln.targets.cuda.code import CHUNK, braced, is_aligned, statements
 
 

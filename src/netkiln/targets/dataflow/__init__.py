@@ -10,7 +10,7 @@ from typing import Any
 
 from netkiln import reference
 from netkiln.hardware import parts
-from netkiln.hardware.seam import Point, UnitRun
+from netkiln.hardware.protocol import Point, UnitRun
 from netkiln.ir import Array, Graph, Node
 from netkiln.runtime import folder as folders
 from netkiln.runtime.build import Build

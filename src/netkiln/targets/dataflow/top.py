@@ -8,11 +8,11 @@ from itertools import groupby
 
 import numpy as np
 
-from netkiln.emit import c
-from netkiln.emit.templates import render, source
+from netkiln.codegen import c
 from netkiln.hardware import verilator
 from netkiln.hardware.images import hex_words
 from netkiln.hardware.packing import pack
+from netkiln.runtime.templates import render, source
 from netkiln.targets.dataflow.design import Design, Instance, Wire
 from netkiln.targets.dataflow.layers import Layer
 from netkiln.targets.dataflow.streams import ceil_div

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from netkiln.emit.templates import source
+from netkiln.runtime.templates import source
 from netkiln.targets.cpu.integer.lowering import lower
 
 __all__ = ["lower", "with_headers"]

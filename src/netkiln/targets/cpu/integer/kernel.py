@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.nest import Loop, loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Dim, Shape, dims
-from netkiln.loops import indices
-from netkiln.loops.fusion import Access
-from netkiln.loops.nest import Loop, loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Window
 from netkiln.targets.cpu.code import Code, CpuOp, render, vector_loops
 from netkiln.targets.cpu.integer import winograd

@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices
+from netkiln.codegen.nest import Loop, loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Dim, dims
-from netkiln.loops import indices
-from netkiln.loops.nest import Loop, loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.targets.cpu.code import Code, render, streams, vector_loops
 from netkiln.targets.cpu.kernels.tiles import MAX_CHAIN, Problem, Tile
 from netkiln.targets.cpu.machine import Machine

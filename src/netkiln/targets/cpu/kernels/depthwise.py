@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import inf, prod
 
+from netkiln.codegen import indices
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.nest import Loop, loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Node, dims
 from netkiln.ir.types import FLOAT32
-from netkiln.loops import indices
-from netkiln.loops.fusion import Access
-from netkiln.loops.nest import Loop, loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Conv, Pool, Window, build
 from netkiln.ops.shapes import replaced
 from netkiln.targets.cpu.code import Code, CpuOp, Lines, over_items, render, vector_loops

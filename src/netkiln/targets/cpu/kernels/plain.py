@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from netkiln.emit import c
+from netkiln.codegen import c, generic
+from netkiln.codegen.nest import Loop, Nest
+from netkiln.codegen.scalar import Frame, expressions
 from netkiln.ir import Dim, dims
-from netkiln.loops import generic
-from netkiln.loops.nest import Loop, Nest
-from netkiln.loops.scalar import Frame, expressions
 from netkiln.targets.cpu.code import Code, innermost, nested, over_items, statements
 from netkiln.targets.cpu.machine import Machine
 

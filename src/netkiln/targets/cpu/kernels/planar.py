@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from math import lcm
 
+from netkiln.codegen import indices
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.indices import Index
+from netkiln.codegen.nest import Loop, Nest
+from netkiln.codegen.scalar import Block, Frame, expressions
 from netkiln.ir import Dim, Node, Op, Shape, Shared, dims, walk
 from netkiln.ir.types import FLOAT32
-from netkiln.loops import indices
-from netkiln.loops.fusion import Access
-from netkiln.loops.indices import Index
-from netkiln.loops.nest import Loop, Nest
-from netkiln.loops.scalar import Block, Frame, expressions
 from netkiln.ops import Cast, Constant, Input, Map, Reshape, Transpose, build
 from netkiln.targets.cpu.code import Code, CpuOp, render, vector_loops
 from netkiln.targets.cpu.kernels.planes import MAX_GROUP, Scheme

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import ml_dtypes
 
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.scalar import Frame
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.types import FLOAT32
-from netkiln.loops.fusion import Access
-from netkiln.loops.scalar import Frame
 from netkiln.ops import Constant, Conv, MatMul, build
 from netkiln.targets.cpu import cost
 from netkiln.targets.cpu.code import Code, CpuOp, Lines

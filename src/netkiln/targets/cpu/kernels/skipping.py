@@ -10,10 +10,10 @@ from math import prod
 
 import numpy as np
 
+from netkiln.codegen import indices
+from netkiln.codegen.nest import Loop, loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Array, Node, dims
-from netkiln.loops import indices
-from netkiln.loops.nest import Loop, loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Constant
 from netkiln.targets.cpu import cost
 from netkiln.targets.cpu.code import Code, CpuOp, Lines, over_items, render, vector_loops

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from netkiln.codegen import indices
+from netkiln.codegen.indices import Index
+from netkiln.codegen.nest import Loop, Nest, loops_over
 from netkiln.ir import Dim, Node, Shape, dims
-from netkiln.loops import indices
-from netkiln.loops.indices import Index
-from netkiln.loops.nest import Loop, Nest, loops_over
 from netkiln.ops import Conv, MatMul, Window, build
 from netkiln.targets.cpu import cost
 from netkiln.targets.cpu.machine import Machine

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from netkiln.codegen import indices
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.nest import Loop, loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Graph, Node, Shared, dims, rewrite, walk
 from netkiln.ir.types import FLOAT32
-from netkiln.loops import indices
-from netkiln.loops.fusion import Access
-from netkiln.loops.nest import Loop, loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Cast, Gather, Map, Slice, Transpose, build
 from netkiln.targets.cpu.code import Code, CpuOp, over_items, per_lane, render, vector_loops
 from netkiln.targets.cpu.kernels.planar import Planar

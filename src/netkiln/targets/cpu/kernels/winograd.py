@@ -11,13 +11,12 @@ from math import prod
 
 import numpy as np
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.nest import Loop, loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Array, Dim, Node, Shape, dims
 from netkiln.ir.types import FLOAT32
-from netkiln.loops import indices
-from netkiln.loops.fusion import Access
-from netkiln.loops.nest import Loop, loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Constant, Conv, build
 from netkiln.targets.cpu.code import Code, CpuOp, render, streams, vector_loops
 from netkiln.targets.cpu.cost import Offer

@@ -1,10 +1,9 @@
 """Plain loop nests: a thread for each result, or a team of threads for a long reduction."""
 
-from netkiln.emit import c
+from netkiln.codegen import c, generic
+from netkiln.codegen.nest import Accumulator, Loop, Nest
+from netkiln.codegen.scalar import Frame, expressions
 from netkiln.ir import dims
-from netkiln.loops import generic
-from netkiln.loops.nest import Accumulator, Loop, Nest
-from netkiln.loops.scalar import Frame, expressions
 from netkiln.ops import ArgReduce, Scatter
 from netkiln.targets.cuda import code as cuda
 from netkiln.targets.cuda import runs

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.indices import Index
+from netkiln.codegen.places import Place, alias
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Dim, DType, Node, Shape, base_of, dims
 from netkiln.ir.types import FLOAT32, INT32
-from netkiln.loops import indices
-from netkiln.loops.fusion import Access
-from netkiln.loops.indices import Index
-from netkiln.loops.places import Place, alias
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Constant, Conv, Input, MatMul, Window, build
 from netkiln.targets.cuda import code as cuda
 from netkiln.targets.cuda import runs

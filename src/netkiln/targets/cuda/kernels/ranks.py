@@ -1,9 +1,8 @@
 """Top-k: each element has a thread, which counts those of its row that come before it."""
 
-from netkiln.emit import c
-from netkiln.loops import indices
-from netkiln.loops.nest import loops_over
-from netkiln.loops.scalar import Block, Frame
+from netkiln.codegen import c, indices
+from netkiln.codegen.nest import loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ops import TopK
 from netkiln.ops.shapes import replaced
 from netkiln.targets.cuda import code as cuda

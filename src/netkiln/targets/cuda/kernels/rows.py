@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices
+from netkiln.codegen.fusion import Access
+from netkiln.codegen.nest import loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Node, dims
 from netkiln.ir.types import FLOAT32
-from netkiln.loops import indices
-from netkiln.loops.fusion import Access
-from netkiln.loops.nest import loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Normalize
 from netkiln.ops.composites import row_axis
 from netkiln.targets.cuda import code as cuda

@@ -5,12 +5,11 @@ A thread computes a few channels of a few pixels in a row, and loads each input 
 
 from math import prod
 
-from netkiln.emit import c
+from netkiln.codegen import c, indices
+from netkiln.codegen.nest import loops_over
+from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.types import FLOAT32, is_float
-from netkiln.loops import indices
-from netkiln.loops.nest import loops_over
-from netkiln.loops.scalar import Block, Frame
 from netkiln.ops import Conv, Pool
 from netkiln.ops.reductions import identity
 from netkiln.targets.cuda import code as cuda

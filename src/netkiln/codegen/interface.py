@@ -1,0 +1,191 @@
+"""The C interface of a model, and the recipe by which Python calls it.
+
+A target supplies a plan: C that defines what `nk_model.h` asks of it. Everything here stands
+around the plan, and is the same for every target.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from netkiln.codegen import c
+from netkiln.ir import Dim, Graph, Node, TensorType, dims
+from netkiln.ir.conditions import Condition
+from netkiln.ir.dims import Atom, Symbol
+from netkiln.ir.errors import OptionError
+from netkiln.ir.sizes import CAPACITY, SizeTable
+from netkiln.ir.types import is_float
+from netkiln.ops.quantized import scales_at_run_time
+from netkiln.runtime.templates import render, source
+
+ABI = 1
+
+#: The C files of the library that C programs link. Python needs the first, and `nk_python.c`.
+SOURCES = ("nk_model.c", "nk_public.c", "nk_weights.c")
+
+_STATUSES = {
+    "OK": "success",
+    "NULL_POINTER": "a tensor or the workspace is NULL",
+    "WORKSPACE_TOO_SMALL": "the workspace is too small",
+    "SIZE_OUT_OF_RANGE": "an open size is out of range",
+    "SIZES_TOO_LARGE": "the open sizes make a tensor too large to address",
+}
+_CAPACITY_STATUS = {"CAPACITY_TOO_SMALL": "a size that depends on the data exceeds the capacity"}
+
+_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
+# A header with one of these names would hide the system's own.
+_SYSTEM_HEADERS = (
+    "alloca assert complex ctype endian errno fcntl features fenv float immintrin inttypes limits "
+    "locale malloc math memory pthread sched setjmp signal stdalign stdarg stdatomic stdbool "
+    "stddef stdint stdio stdlib string strings syscall threads time unistd wchar wctype arm_neon"
+)
+
+
+def check_name(name: object) -> None:
+    """The option `name` is None, or a prefix for C symbols."""
+    if name is not None and not (type(name) is str and _NAME.fullmatch(name)):
+        raise OptionError(
+            "name must be lower-case letters and digits, in words that `_` joins, "
+            f"starting with a letter, not {name!r}"
+        )
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output: the model's `name` for it, and its `parameter` in C."""
+
+    name: str
+    parameter: str
+    type: TensorType
+
+
+class Interface:
+    """`failures` are the texts of the plan's own statuses; `taken` are its files' names.
+
+    Symbols start with `name`, or else the graph's, made safe for C.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        failures: Sequence[str | Condition],
+        taken: Iterable[str] = (),
+        name: str | None = None,
+    ) -> None:
+        self.graph = graph
+        name = c.identifier(name or graph.name).lower()
+        # One letter would give a status such as X_OK or F_OK, which are unistd.h's.
+        clashes = len(name) == 1 or name in _SYSTEM_HEADERS.split() or f"{name}.h" in taken
+        self.name = f"model_{name}" if clashes or name.split("_")[0] == "nk" else name
+        self.inputs, self.outputs = _tensors("in", graph.inputs), _tensors("out", graph.outputs)
+        found = dims.symbols(*(d for x in self.inputs for d in x.type.shape))
+        symbols = {symbol.name: symbol for symbol in found}
+        self.table = table = SizeTable(graph)
+        self.has_capacity = CAPACITY.name in table.given
+        self.sizes = {p: symbols[size] for size, p in _parameters("size", graph.sizes).items()}
+        self.sizes |= {"capacity": CAPACITY} if self.has_capacity else {}
+        self.conditions = [
+            x for x in graph.conditions if not x.proven and table.is_given(x.left, x.right)
+        ]
+        self._named = _STATUSES | (_CAPACITY_STATUS if self.has_capacity else {})
+        self._causes = [*self._named.values(), *self.conditions, *failures]
+        self.statuses = [*map(str, self._causes)]
+        self._index = {size: i for i, size in enumerate(table.names)}
+
+    def files(
+        self, weights: bytes, threads: int = 1, workspace: int | None = None
+    ) -> dict[str, str | bytes]:
+        """All but the plan and the Makefile. `workspace` is the plan's, where that is fixed."""
+        graph = self.graph
+        nodes = [node for part in graph.nested() for node in part.nodes]
+        extents = [self.table.largest(node.type.nbytes) for node in nodes]
+        extents += (side for x in self.conditions for side in (x.left, x.right))
+        narrow = any(is_float(node.dtype) and node.dtype.itemsize < 4 for node in nodes)
+        values = {
+            "c": c,
+            "dim": lambda d: c.dim(d, self._size),
+            "is_static": dims.is_static,
+            "is_float": is_float,
+            "model": self,
+            "name": self.name,
+            "NAME": self.name.upper(),
+            "named_statuses": self._named,
+            "magnitudes": [
+                self._magnitude(d) for d in dict.fromkeys(extents) if not isinstance(d, int)
+            ],
+            "threads": threads,
+            "tolerance": 2e-2 if narrow or scales_at_run_time(nodes) else 1e-4,
+            "workspace": workspace,
+        }
+        templates = {f"{self.name}.h": "public.h", "check/check.c": "check.c"}
+        templates |= {path: path for path in ("nk_model.h", "nk_model.c", "nk_public.c")}
+        return {
+            **{path: render(__package__, f"c/{x}.j2", **values) for path, x in templates.items()},
+            **{path: source(__package__, f"c/{path}") for path in ("nk_weights.c", "nk_python.c")},
+            **c.MATH_HEADER,
+            "weights.bin": weights,
+        }
+
+    def recipe(self, weights: bytes, kernels: int) -> dict[str, Any]:
+        """What `runtime.native` needs. A dimension is a number, a size's name, or None."""
+
+        def describe(tensor: Tensor) -> dict[str, Any]:
+            shape = [
+                d if isinstance(d, int) else getattr(dims.as_symbol(d), "name", None)
+                for d in tensor.type.shape
+            ]
+            values = tensor.type.range
+            return {
+                "name": tensor.name,
+                "dtype": tensor.type.dtype.name,
+                "shape": shape,
+                "range": values and [values.low, values.high, values.bipolar],
+            }
+
+        capacity = {"capacity_status": len(_STATUSES)} if self.has_capacity else {}
+        return capacity | {
+            "trims": not self.table.is_given(*(d for y in self.outputs for d in y.type.shape)),
+            "abi": ABI,
+            "name": self.name,
+            "inputs": [*map(describe, self.inputs)],
+            "outputs": [*map(describe, self.outputs)],
+            "sizes": [{"name": size.name, "low": size.low} for size in self.sizes.values()],
+            "statuses": self.statuses,
+            "size_statuses": [i for i, x in enumerate(self._causes) if isinstance(x, Condition)],
+            "kernels": kernels,
+            "weights": {"file": "weights.bin", "bytes": len(weights)},
+        }
+
+    def _size(self, symbol: Symbol) -> str:
+        return f"sizes[{self._index[symbol.name]}]"
+
+    def _magnitude(self, dim: Dim) -> str:
+        """A bound on `abs(dim)` in floating point, where it cannot overflow."""
+
+        def atom(x: Atom) -> str:
+            if isinstance(x, Symbol):
+                return self._size(x)
+            if dims.bounds(dims.of(x)) == (0, 1):
+                return "1.0"
+            if x.function != "floordiv":
+                return f"({self._magnitude(x.left)} + {self._magnitude(x.right)})"
+            divisor = abs(x.right) if isinstance(x.right, int) else 1
+            return f"(({self._magnitude(x.left)}) / {divisor} + 1)"
+
+        return " + ".join(" * ".join([f"{abs(k)}.0", *map(atom, m)]) for m, k in dims.terms(dim))
+
+
+def _tensors(prefix: str, nodes: Mapping[str, Node]) -> list[Tensor]:
+    return [Tensor(name, p, nodes[name].type) for name, p in _parameters(prefix, nodes).items()]
+
+
+def _parameters(prefix: str, names: Iterable[str]) -> dict[str, str]:
+    """For each name, a distinct identifier in lower case."""
+    taken = {"size_t": ""}
+    for i, name in enumerate(names):
+        parameter = c.identifier(f"{prefix}_{name}").lower()
+        while parameter in taken or parameter == prefix:
+            parameter += f"_{i}"
+        taken[parameter] = name
+    return {name: parameter for parameter, name in taken.items() if parameter != "size_t"}

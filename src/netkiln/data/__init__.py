@@ -1,0 +1,1 @@
+"""Users' input files: arrays, tables, pictures and labelled sets."""

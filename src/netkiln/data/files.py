@@ -1,0 +1,255 @@
+"""Arrays in files: a model's inputs and outputs."""
+
+import csv
+import io
+import json
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netkiln.data import fitting, tables
+from netkiln.ir import Array, TensorType
+from netkiln.ir.errors import InputError, OptionError
+from netkiln.ir.features import PLAIN, Features
+from netkiln.ir.files import to_json, whole
+from netkiln.ir.types import is_float
+
+TABLES = (".csv", ".tsv")
+LABEL_KEYS = ("y", "Y", "y_test", "labels", "label", "targets", "target", "arr_1")
+_SOURCES = (".npy", ".npz", ".pb", ".json", *TABLES)
+_DESTINATIONS = (".npy", ".npz", ".json", ".csv", ".png", ".jpg", ".jpeg")
+_DAMAGE = (
+    *(ValueError, EOFError, MemoryError, RecursionError, OverflowError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error, csv.Error),
+)
+
+
+def read_feed(
+    arguments: Sequence[str], inputs: Mapping[str, TensorType], features: Features = PLAIN
+) -> dict[str, Array]:
+    """The feed for one call."""
+    feed = read_files(arguments, inputs, features)
+    return {name: fitting.one(x, inputs[name]) if name in inputs else x for name, x in feed.items()}
+
+
+def read_files(
+    arguments: Sequence[str], inputs: Mapping[str, TensorType], features: Features
+) -> dict[str, Array]:
+    """What `FILE` and `NAME=FILE` arguments hold for each input: one sample or many.
+
+    A file's arrays go to the inputs of the same names. A picture, or an array that has no such
+    name and is alone but for its labels, goes to the next input that nothing else feeds.
+    """
+    named: list[tuple[str, Path, Array | None]] = []
+    unnamed: list[tuple[Path, Array | None]] = []
+    for argument in arguments:
+        name, path = split(argument, inputs)
+        is_picture = path.suffix.lower() in fitting.PICTURE_SUFFIXES
+        arrays: Mapping[str, Array | None] = (
+            {"": None} if is_picture else read_arrays(path, inputs, fitting.features(inputs))
+        )
+        if name:
+            named.append((name, path, arrays[key_for(name, path, arrays)]))
+        elif matching := [(key, path, array) for key, array in arrays.items() if key in inputs]:
+            named += matching
+        elif (key := _lone_key(arrays)) is not None:
+            unnamed.append((path, arrays[key]))
+        else:
+            held = f"{path} holds {listed(arrays)}"
+            raise InputError(f"{held}, but the model's inputs are {listed(inputs)}")
+    free = [name for name in inputs if name not in {taken for taken, _, _ in named}]
+    if len(unnamed) > len(free):
+        raise InputError(f"there are more input files than the model's inputs: {listed(inputs)}")
+    feed: dict[str, Array] = {}
+    for name, path, array in named + [(k, *rest) for k, rest in zip(free, unnamed, strict=False)]:
+        if name in feed:
+            raise InputError(f"input {name!r} is given twice")
+        if name not in inputs:
+            raise InputError(f"the model has no input {name!r}; its inputs: {listed(inputs)}")
+        if array is None:
+            array = fitting.picture(path, name, inputs[name], features)
+        elif path.suffix.lower() in TABLES:
+            array = fitting.rows(array, inputs[name])
+        elif path.suffix.lower() == ".json" or inputs[name].dtype == np.uint8:
+            array = fitting.written(array, inputs[name])
+        feed[name] = array
+    return feed
+
+
+def key_for(name: str, path: Path, keys: Collection[str]) -> str:
+    """Which of a file's arrays `NAME=FILE` means."""
+    if (key := name if name in keys else _lone_key(keys)) is None:
+        raise InputError(f"{path} has no array {name!r}; its arrays: {listed(keys)}")
+    return key
+
+
+def _lone_key(keys: Collection[str]) -> str | None:
+    left = [key for key in keys if len(keys) == 1 or key not in LABEL_KEYS]
+    return left[0] if len(left) == 1 else None
+
+
+def read_arrays(path: Path, names: Collection[str], features: int = 0) -> dict[str, Array]:
+    """The arrays in a file, by name. `names` and `features` are as for `tables.read`."""
+    if path.suffix.lower() not in _SOURCES:
+        raise InputError(f"cannot read {path}: inputs come from {', '.join(_SOURCES)} and pictures")
+    with reading(path):
+        if path.stat().st_size == 0:
+            raise InputError(f"{path} is empty")
+        match path.suffix.lower():
+            case ".npy":
+                return _read_npy(path)
+            case ".npz":
+                return _read_npz(path)
+            case ".pb":
+                return _read_pb(path)
+            case ".json":
+                return _read_json(path, names)
+            case _:
+                return tables.read(path, names, features)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the ways in which reading a file fails into a message that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except _DAMAGE as error:
+        raise InputError(f"{path} is not a readable {path.suffix} file: {error}") from None
+
+
+def as_lists(outputs: Mapping[str, Array], features: Features = PLAIN) -> dict[str, Any]:
+    """Outputs for JSON. A classifier's probabilities are keyed by label, if the labels differ."""
+    lists = {name: _portable(array).tolist() for name, array in outputs.items()}
+    if (found := features.classifier) and found.probabilities in lists:
+        scores = outputs[found.probabilities]
+        if scores.ndim == 1 and len(scores) == len(set(found.labels)) and scores.dtype.kind == "f":
+            lists[found.probabilities] = dict(zip(found.labels, scores.tolist(), strict=True))
+    return lists
+
+
+def check_destination(path: Path, names: Collection[str]) -> None:
+    if (suffix := path.suffix.lower()) not in _DESTINATIONS:
+        raise OptionError(f"cannot write {path}: outputs go to {', '.join(_DESTINATIONS)}")
+    if suffix in (".npy", *fitting.PICTURE_SUFFIXES) and len(names) != 1:
+        raise OptionError(f"{path} holds one array, but the outputs are {listed(names)}; use .npz")
+
+
+def write_outputs(
+    path: Path, outputs: Mapping[str, Array], features: Features, rows: int | None
+) -> None:
+    """`rows` is the number of samples that the outputs' first axis holds, if it holds samples."""
+    try:
+        with whole(path) as file:
+            match path.suffix.lower():
+                case ".npy":
+                    file.write_bytes(_npy(outputs))
+                case ".npz":
+                    file.write_bytes(_npz(outputs))
+                case ".json":
+                    file.write_text(to_json(as_lists(outputs, features)) + "\n")
+                case ".csv":
+                    stacked = all(y.shape[:1] == (rows,) for y in outputs.values())
+                    columns = {k: _portable(y if stacked else y[None]) for k, y in outputs.items()}
+                    file.write_bytes(tables.write(columns))
+                case _:
+                    _write_picture(file, outputs, features)
+    except OSError as error:
+        raise OptionError(f"cannot write {path}: {error.strerror}") from None
+
+
+def split(argument: str, names: Collection[str]) -> tuple[str, Path]:
+    """Both an input's name and a path may hold `=`."""
+    for name in names:
+        if argument.startswith(f"{name}="):
+            return name, Path(argument[len(name) + 1 :])
+    name, _, path = argument.partition("=")
+    return (name, Path(path)) if path and not Path(argument).exists() else ("", Path(argument))
+
+
+def _read_npy(path: Path) -> dict[str, Array]:
+    with path.open("rb") as file:
+        return {"": np.lib.format.read_array(file)}
+
+
+def _read_npz(path: Path) -> dict[str, Array]:
+    with zipfile.ZipFile(path) as archive:
+        return {
+            name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+            for name in archive.namelist()
+        }
+
+
+def _read_pb(path: Path) -> dict[str, Array]:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        return {tensor.name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
+    except (DecodeError, TypeError, KeyError, onnx.checker.ValidationError) as error:
+        raise ValueError(error) from None
+
+
+def _read_json(path: Path, names: Collection[str]) -> dict[str, Array]:
+    """Nested lists of numbers, or an object that holds them by input name."""
+    found = json.loads(path.read_bytes())
+    named = found if isinstance(found, dict) else {"": found}
+    named = {key: value for key, value in named.items() if key in names} or named
+    arrays = {}
+    for name, value in named.items():
+        cells = np.array(value, object)
+        for cell in cells.flat:
+            if isinstance(cell, list):
+                raise ValueError("its lists differ in length")
+            if not isinstance(cell, int | float) and cell not in ("nan", "inf", "-inf"):
+                raise ValueError(f"it holds {json.dumps(cell)[:40]} where a number should be")
+        whole = all(isinstance(cell, int) for cell in cells.flat)
+        arrays[name] = cells.astype(np.int64 if whole else np.float64)
+    return arrays
+
+
+def _write_picture(path: Path, outputs: Mapping[str, Array], features: Features) -> None:
+    from netkiln.runtime.pictures import image_of
+
+    [(name, planes)] = outputs.items()
+    if name not in features.pictures or planes.ndim != 3:
+        raise OptionError(
+            f"output {name!r} is not one picture, so it cannot be {path.name}; use .npy"
+        )
+    image_of(planes, features.pictures[name].colors).save(path)
+
+
+def _npy(outputs: Mapping[str, Array]) -> bytes:
+    [array], file = outputs.values(), io.BytesIO()
+    np.save(file, _portable(array))
+    return file.getvalue()
+
+
+def _npz(outputs: Mapping[str, Array]) -> bytes:
+    # `np.savez` takes names as keywords, and so refuses an output called "file".
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            archive.writestr(f"{name}.npy", _npy({name: array}))
+    return file.getvalue()
+
+
+def _portable(array: Array) -> Array:
+    """NumPy's files cannot name bfloat16, int4 and their kin, so those are widened."""
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(np.float32 if is_float(array.dtype) else np.int8)
+
+
+def listed(names: Collection[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"

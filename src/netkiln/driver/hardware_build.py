@@ -1,0 +1,109 @@
+"""A partitioned model as one build.
+
+The first hardware segment's files lie at the root, later ones under `core/N/`, and each host
+segment is a cpu build under `host/N/`. The recipe is the first hardware segment's, plus `steps`,
+which lists the segments in the order that they run, and `results`, the tensor behind each output.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from netkiln.driver import precision, targets
+from netkiln.driver.partition import Partition
+from netkiln.hardware import board, synthesis
+from netkiln.hardware import parts as fpgas
+from netkiln.ir import Graph, TensorType
+from netkiln.runtime import folder
+from netkiln.runtime.build import Build
+
+
+def compile(parts: Partition, name: str, options: Any) -> Build:
+    target = targets.find(name)
+    settings = iter(core_options(parts, name, options))
+    files: dict[str, str | bytes] = {}
+    steps: list[dict[str, Any]] = []
+    cores: list[Build] = []
+    for segment in parts.segments:
+        graph = segment.graph
+        if segment.on_host:
+            place, build = f"host/{len(steps) - len(cores)}/", _host(graph)
+        else:
+            place = f"core/{len(cores)}/" if cores else ""
+            cores.append(build := target.compile(graph, next(settings)))
+        files |= {place + path: data for path, data in build.files.items()}
+        inputs, outputs = map(folder.describe, signature(graph))
+        step: dict[str, Any] = {"target": "cpu" if segment.on_host else name, "folder": place}
+        step["recipe"] = build.recipe if place else None
+        steps.append(step | {"inputs": inputs, "outputs": outputs})
+    report = {
+        **cores[0].report,
+        "layers": [row for core in cores for row in core.report["layers"]],
+        "predicted": summed(core.report["predicted"] for core in cores),
+        "host_nodes": list(parts.reasons),
+        "host_reasons": parts.reasons,
+    }
+    recipe = {**cores[0].recipe, "steps": steps, "results": parts.outputs}
+    for_board, wiring = board.export(recipe)
+    return Build(files | for_board, recipe | wiring, report)
+
+
+def synthesize(root: Path, design: Mapping[str, Any], name: str, route: bool) -> dict[str, Any]:
+    part = fpgas.find(name)
+    clock, clock_mhz = design["clock"], design["clock_mhz"]
+    found = synthesis.synthesize(
+        root, design["top"], part, clock=clock, clock_mhz=clock_mhz, route=route
+    )
+    return {
+        "tool": found.tool,
+        "part": part.name,
+        "device": part.device,
+        "instances": {name: used.as_dict() for name, used in found.instances.items()},
+        "total": found.total.as_dict(),
+        "available": part.resources.as_dict(),
+        "fits": found.total.fits(part.resources),
+        "excess": found.total.excess(part.resources),
+        "cells": dict(found.cells),
+        "fmax_mhz": found.fmax_mhz,
+        "critical_path": list(found.critical_path),
+    }
+
+
+def core_options(parts: Partition, name: str, options: Any) -> list[Any]:
+    """The options of each hardware segment."""
+    target = targets.find(name)
+    return list(target.split(options, parts.cores)) if hasattr(target, "split") else [options]
+
+
+def signature(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
+    inputs, outputs = (
+        {k: x.type for k, x in side.items()} for side in (graph.inputs, graph.outputs)
+    )
+    return inputs, outputs
+
+
+def summed(figures: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """The figures of segments that run one after another: counts add up and lists join."""
+    total: dict[str, Any] = {}
+    for one in figures:
+        for key, value in one.items():
+            if key not in total:
+                total[key] = value
+            elif isinstance(value, dict):
+                total[key] = summed([total[key], value])
+            elif type(value) in (int, float, list):
+                total[key] = total[key] + value
+    return total
+
+
+def _host(graph: Graph) -> Build:
+    """A cpu build that also opens by itself."""
+    cpu = targets.find("cpu")
+    build = cpu.compile(graph, cpu.Options(threads=1, name="host"))
+    allowed = precision.tolerance((node.dtype for node in graph.nodes), None)
+    about = {"model": graph.name, "target": "cpu", "tolerance": allowed}
+    build = replace(build, report={**about, **build.report})
+    whole = folder.assemble(build, "cpu", *signature(graph))
+    added = {path: whole[path].decode() for path in (folder.MANIFEST, folder.REPORT)}
+    return replace(build, files={**build.files, **added})

@@ -1,0 +1,131 @@
+"""From a model to a build: read it, rewrite it stage by stage, and hand it to a target."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache as memoize
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from netkiln import frontends, passes
+from netkiln.driver import hardware_build, outline, precision, targets
+from netkiln.driver import stages as stage_files
+from netkiln.driver.executable import Executable
+from netkiln.driver.partition import Partition, partition, with_fixed_sizes
+from netkiln.frontends.known import ValueNeededError
+from netkiln.frontends.pins import Pins, sizes_seen
+from netkiln.ir import Graph
+from netkiln.ir.errors import InputError, UnsupportedError
+from netkiln.ir.files import as_path
+from netkiln.ops.quantized import scales_at_run_time
+from netkiln.passes.pre_post_processing import PrePostProcessing
+from netkiln.passes.streamline import float_layers, is_quantized
+from netkiln.runtime import cache, folder, progress, toolchain
+from netkiln.runtime.build import Build
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to build. `graph` is the model that the program must agree with."""
+
+    graph: Graph
+    target: str
+    options: Any
+
+    @staticmethod
+    def of(
+        model: Any,
+        target: str,
+        pins: Pins,
+        options: Mapping[str, Any],
+    ) -> Job:
+        ends, own = PrePostProcessing.split(options)
+        limits = own.pop("limits", None)
+        checked = targets.options(target, own)
+        graph = ends.applied(frontends.read_pinned(model, pins, limits))
+        if target in targets.HARDWARE:
+            graph = with_fixed_sizes(graph, target)
+        return Job(graph, target, checked)
+
+    @property
+    def tolerance(self) -> float:
+        if scales_at_run_time(self.graph.nodes):
+            return precision.HALF_PRECISION
+        dtypes = (node.dtype for node in self.graph.nodes)
+        return precision.tolerance(dtypes, getattr(self.options, "precision", None))
+
+    def stages(self) -> Iterator[tuple[str, Graph]]:
+        """The graph as read, and after each rewrite. The last goes to the target."""
+        yield "read", self.graph
+        yield from passes.stages(self.graph)
+
+    def dumped(self, path: str | PathLike[str]) -> list[tuple[str, Graph]]:
+        """The stages, each written to `path` as soon as it exists."""
+        return list(stage_files.dump(self.stages(), as_path(path)))
+
+    def build(self, stages: Iterable[tuple[str, Graph]]) -> Executable:
+        """The build of the last of `stages`, which are not consumed if it is in the cache."""
+        notes: dict[str, Any] = {}
+
+        @memoize
+        def last() -> Graph:
+            for name, graph in stages:
+                if name == "streamline" and is_quantized(self.graph):
+                    notes["float_layers"] = float_layers(graph)
+            return graph
+
+        parts = memoize(lambda: partition(last(), self.target, notes.get("float_layers")))
+
+        def fill(scratch: Path) -> None:
+            with progress.task(f"Compiling for {self.target}"):
+                folder.write(scratch, self._files(last(), parts, notes))
+
+        machine = f"{toolchain.cores()} cores, {toolchain.machine()}"
+        key = cache.key(self.graph.digest, self.target, repr(self.options), machine, _own_source())
+        entry = cache.entry("build", key, fill)
+        return Executable(entry, self.graph, parts if self.target in targets.HARDWARE else None)
+
+    def _compile(self, graph: Graph) -> Build:
+        target = targets.find(self.target)
+        declined = [f"{n.label}: {reason}" for n in graph.nodes if (reason := target.supports(n))]
+        if declined:
+            heading = f"the {self.target} target cannot compute {graph.name}:"
+            raise UnsupportedError("\n  ".join([heading, *dict.fromkeys(declined)]))
+        return target.compile(graph, self.options)
+
+    def _files(
+        self, graph: Graph, parts: Callable[[], Partition], notes: Mapping[str, Any]
+    ) -> dict[str, bytes]:
+        if self.target in targets.HARDWARE:
+            build = hardware_build.compile(parts(), self.target, self.options)
+        else:
+            build = self._compile(graph)
+        about = {"model": graph.name, "target": self.target, "tolerance": self.tolerance}
+        files = {**build.files, outline.PATH: json.dumps(outline.of(self.graph, graph)).encode()}
+        build = replace(build, files=files, report={**about, **notes, **build.report})
+        inputs, outputs = hardware_build.signature(graph)
+        return folder.assemble(build, self.target, inputs, outputs, self.graph.features)
+
+
+@memoize
+def _own_source() -> str:
+    """A hash of netkiln itself, and of the libraries that fold its constants."""
+    paths = sorted(Path(__file__).parent.parent.rglob("*"))
+    files = (path for path in paths if "__pycache__" not in path.parts and path.is_file())
+    return cache.key(np.__version__, ml_dtypes.__version__, *(path.read_bytes() for path in files))
+
+
+def pins_for(need: ValueNeededError, pins: Pins, feed: Mapping[str, Any]) -> Pins:
+    """`pins`, with what `need` asks for as it is in `feed`."""
+    inputs = need.signature[0]
+    if missing := [name for name in inputs if name not in feed]:
+        raise InputError(f"input {missing[0]!r} is missing")
+    seen = sizes_seen(inputs, {name: np.shape(feed[name]) for name in inputs})
+    values = {**pins.values, **{name: feed[name] for name in need.inputs}}
+    return Pins(pins.shapes, values, {**pins.sizes, **{name: seen[name] for name in need.sizes}})

@@ -1,0 +1,73 @@
+"""The table of targets, and what each must offer."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from netkiln.ir import Graph, Node
+from netkiln.ir.errors import OptionError
+from netkiln.passes import pre_post_processing
+from netkiln.runtime.build import Build, Runner
+
+MODULES = {
+    "cpu": "netkiln.targets.cpu",
+    "cuda": "netkiln.targets.cuda",
+    "dataflow": "netkiln.targets.dataflow",
+    "accel": "netkiln.targets.accel",
+    "reference": "netkiln.driver.reference_target",
+}
+#: The targets that run wherever they compile.
+ON_THE_CPU = ("cpu", "reference")
+#: The targets that take only a model's integer core.
+HARDWARE = ("dataflow", "accel")
+#: Where `trace=True` puts the waveform.
+_TRACE = "trace.vcd"
+
+
+class Target(Protocol):
+    """A target is a module with these names.
+
+    A hardware target's `open` gives a `hardware.seam.Core`, and it may also have:
+
+    - `declines(graph)`: the nodes that it refuses once it sees a segment whole, with the reasons;
+    - `split(options, graphs)`: the options of each segment, if it can take several;
+    - `run_units(graph, options, tensors)`: a `UnitRun` for each unit, for `verify`;
+    - `explore(graph, options)`: a `Point` for each of some ways to build it.
+    """
+
+    #: A frozen dataclass that checks itself. Builds are cached under its `repr`, and the command
+    #: line makes a flag of each field, described by the field's `help` metadata.
+    Options: type[Any]
+
+    def supports(self, node: Node) -> str | None:
+        """None if the target can compute `node`, else the reason."""
+
+    def compile(self, graph: Graph, options: Any) -> Build:
+        """Generate the files. This runs no tool."""
+
+    def open(self, folder: Path, recipe: Mapping[str, Any]) -> Runner:
+        """Make a build callable. `folder` stays, unchanged, for as long as the result is used."""
+
+
+def find(name: str) -> Target:
+    if not isinstance(name, str) or name not in MODULES:
+        raise OptionError(f"there is no target {name!r}; the targets: {', '.join(MODULES)}")
+    return cast(Target, import_module(MODULES[name]))
+
+
+def options(name: str, given: Mapping[str, Any]) -> Any:
+    """The target's `Options`, with these values."""
+    kind = find(name).Options
+    valid = [field.name for field in fields(kind)]
+    for option in given:
+        if option not in valid:
+            listed = ", ".join([*valid, *pre_post_processing.NAMES, "limits"])
+            raise OptionError(f"the {name} target has no option {option!r}; its options: {listed}")
+    plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
+    if isinstance(plain.get("trace"), bool):
+        plain["trace"] = _TRACE if plain["trace"] else None
+    return kind(**plain)

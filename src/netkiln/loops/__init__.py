@@ -1,1 +1,0 @@
-"""Fused kernels, their loop nests and their memory: what the cpu and cuda targets share."""

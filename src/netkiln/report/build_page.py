@@ -1,0 +1,134 @@
+"""`report.html`: a build on one page, which needs no network and runs no script."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from netkiln.hardware import parts
+from netkiln.report import boxes, drawing, pages
+from netkiln.report.terminal import duration, size
+
+PATH = "report.html"
+
+#: These have columns of their own, or belong to the cost.
+_OWN_COLUMNS = ("name", "kind", "sources", "output", "cycles", "flops")
+_SETTINGS = ("isa", "threads", "arch", "precision", "part", "clock_mhz")
+_COSTLIEST = 5
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What came of running a build. A check is a stage, its error, and the verdict in words."""
+
+    checks: Sequence[tuple[str, float, bool, str]] = ()
+    seconds: Sequence[float] = ()
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What each layer costs, in the best measure that there is."""
+
+    measure: str
+    values: Sequence[float]
+    texts: Sequence[str]
+
+    @staticmethod
+    def of(layers: Sequence[Mapping[str, Any]], seconds: Sequence[float] = ()) -> "Costs":
+        if seconds:
+            return Costs("time", seconds, list(map(duration, seconds)))
+        key = "cycles" if any("cycles" in row for row in layers) else "flops"
+        counts = [row.get(key) or 0 for row in layers]
+        return Costs(key.replace("flops", "operations"), counts, [f"{n:,}" for n in counts])
+
+    @property
+    def costliest(self) -> list[int]:
+        order = sorted(range(len(self.values)), key=lambda i: -self.values[i])
+        return [i for i in order[:_COSTLIEST] if self.values[i]]
+
+
+def page(
+    report: Mapping[str, Any],
+    signature: Mapping[str, Any],
+    outline: Mapping[str, Any] | None,
+    findings: Findings,
+) -> str:
+    """A build from before outlines has none, and its page has no graph and no weights."""
+    layers = report["layers"]
+    costs = Costs.of(layers, findings.seconds)
+    columns = dict.fromkeys(key for row in layers for key in row if key not in _OWN_COLUMNS)
+    return pages.render(
+        "report.html.j2",
+        report=report,
+        signature=signature,
+        findings=findings,
+        settings={key: cell(report[key]) for key in _SETTINGS if report.get(key) is not None},
+        figures=figures(report, findings.seconds),
+        costs=costs,
+        total=sum(costs.values) or 1,
+        most=max(costs.values, default=0) or 1,
+        columns=list(columns),
+        usage=usage(report),
+        weights=outline["weights"] if outline else [],
+        picture=outline and boxes.picture(outline, report, costs.values),
+        box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
+        cell=cell,
+        heading=heading,
+    )
+
+
+def figures(report: Mapping[str, Any], seconds: Sequence[float] = ()) -> list[tuple[str, ...]]:
+    """The headline figures: what each is, its value, and a remark."""
+    found: list[tuple[str, ...]] = []
+    if seconds:
+        found.append(("Time", duration(sum(seconds)), "in the kernels, as measured"))
+    predicted, measured = report.get("predicted", {}), report.get("measured", {})
+    counted, hertz = predicted | measured, report.get("clock_mhz", 0) * 1e6
+
+    def origin(key: str) -> str:
+        return f"in simulation; {predicted[key]:,} predicted" if key in measured else "predicted"
+
+    if key := next((k for k in ("interval_cycles", "cycles") if counted.get(k)), None):
+        rate = hertz / counted[key]
+        remark = f"{counted[key]:,} cycles a frame, {origin(key)}"
+        found.append(("Throughput", f"{rate:,.{int(rate < 100)}f} frames/s", remark))
+    if cycles := counted.get("latency_cycles"):
+        remark = f"{cycles:,} cycles, {origin('latency_cycles')}"
+        found.append(("Latency", duration(cycles / hertz), remark))
+    if moved := counted.get("dram_bytes"):
+        found.append(("DRAM traffic", size(moved), "for each frame"))
+    if "weight_bytes" in report:
+        workspace = report.get("workspace_bytes")
+        rest = "that grows with the open sizes" if workspace is None else f"of {size(workspace)}"
+        found.append(("Weights", size(report["weight_bytes"]), f"with a workspace {rest}"))
+    return found
+
+
+def usage(report: Mapping[str, Any]) -> list[tuple[str, float, float, float]]:
+    """For each kind of resource: its name, how much is used and is there, and the share."""
+    if "resources" not in report:
+        return []
+    offered = parts.find(report["part"]).resources
+    shares, there = parts.Resources(**report["resources"]).shares(offered), offered.as_dict()
+    used = report["resources"].items()
+    return [(kind.upper(), n, there[kind], shares[kind]) for kind, n in used if n or there[kind]]
+
+
+def heading(key: str) -> str:
+    return key.replace("_", " ").capitalize().replace("Dram", "DRAM")
+
+
+def cell(value: Any) -> str:
+    """Any value of a report, in a few words."""
+    match value:
+        case dict():
+            return ", ".join(f"{key}={cell(x)}" for key, x in value.items() if x)
+        case list():
+            return ", ".join(map(cell, value))
+        case bool() | None:
+            return "yes" if value else ""
+        case int():
+            return f"{value:,}"
+        case float():
+            return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+    return str(value)

@@ -1,0 +1,97 @@
+"""From callers' values to a model's tensors and back: pictures, optional inputs and labels."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from netkiln.ir import Array, TensorType, dims
+from netkiln.ir.errors import InputError
+from netkiln.ir.features import Features
+from netkiln.ir.feeds import as_array, gpu_of
+from netkiln.ir.types import is_float, is_integer
+from netkiln.runtime.build import Runner
+
+
+class FeatureRunner:
+    """A runner that takes pictures, fills in optional inputs and names a classifier's choice."""
+
+    def __init__(self, plain: Runner, features: Features, inputs: Mapping[str, TensorType]) -> None:
+        self._plain, self._classifier = plain, features.classifier
+        self._tensors = partial(tensors, features, inputs)
+        self._labels = np.array(features.classifier.labels if features.classifier else ())
+
+    @staticmethod
+    def around(plain: Runner, features: Features, inputs: Mapping[str, TensorType]) -> Runner:
+        return FeatureRunner(plain, features, inputs) if features else plain
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        return self._labelled(self._plain.run(self._tensors(feed)))
+
+    def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        return self._labelled(self._plain.run_many(self._tensors(feed, many=True)))
+
+    def profile(self, feed: Mapping[str, Any]) -> list[float]:
+        return self._plain.profile(self._tensors(feed))
+
+    def _labelled(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        if self._classifier and (name := self._classifier.label) in outputs:
+            outputs[name] = np.array(self._labels[outputs[name]])
+        return outputs
+
+
+def tensors(
+    features: Features,
+    inputs: Mapping[str, TensorType],
+    feed: Mapping[str, Any],
+    many: bool = False,
+) -> Mapping[str, Any]:
+    """`feed` as a runner takes it. If `many`, each value has a leading axis of samples."""
+    if not features or not isinstance(feed, Mapping):
+        return feed
+    given = dict(feed)
+    for name in features.lenient:
+        if name in feed and name in inputs and gpu_of(feed[name]) is None:
+            given[name] = _tensor(name, feed[name], features, inputs[name], many)
+    samples = next((as_array(k, x).shape[:1] for k, x in given.items()), ()) if many else ()
+    for name, default in features.defaults.items():
+        if name in inputs and given.get(name) is None:
+            sizes = zip(inputs[name].shape, default.shape, strict=False)
+            shape = (dim if isinstance(dim, int) else usual for dim, usual in sizes)
+            given[name] = np.full((*samples, *shape), default.value, inputs[name].dtype)
+    return given
+
+
+def _tensor(name: str, value: Any, features: Features, wanted: TensorType, many: bool) -> Any:
+    if value is None and name in features.defaults:
+        return None
+    if name in features.pictures:
+        value = _pixels(name, value, features, wanted, many)
+    array = as_array(name, value)
+    if is_float(wanted.dtype) and array.dtype.kind in "biu":
+        array = array.astype(wanted.dtype)
+    elif is_integer(wanted.dtype) and array.dtype.kind == "f" and np.isfinite(array).all():
+        array = array.astype(np.int64) if (array % 1 == 0).all() else array
+    if array.ndim == many and wanted.shape == (1,):
+        return array[..., None]
+    extra = array.ndim - many - len(wanted.shape)
+    if extra > 0 and array.shape[many : many + extra] == (1,) * extra:
+        return array.reshape(array.shape[:many] + array.shape[many + extra :])
+    return array
+
+
+def _pixels(name: str, value: Any, features: Features, wanted: TensorType, many: bool) -> Array:
+    if not isinstance(value, np.ndarray):
+        from netkiln.runtime import pictures
+
+        sources = list(value) if many and isinstance(value, list | tuple) else [value]
+        if sources and all(map(pictures.is_picture, sources)):
+            if many and sources[0] is value:
+                raise InputError(f"input {name!r} takes a list of pictures, one a sample")
+            each = [pictures.pixels(x, features.pictures[name], wanted.shape[-2:]) for x in sources]
+            value = each if many else each[0]
+    array = as_array(name, value)
+    if array.ndim == 2 + many and dims.at_most(wanted.shape[0], 1):
+        array = np.expand_dims(array, -3)
+    return array

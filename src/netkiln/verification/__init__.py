@@ -1,0 +1,1 @@
+"""Checking builds against the reference: tolerances, ties and check vectors."""

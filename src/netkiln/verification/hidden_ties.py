@@ -1,0 +1,84 @@
+"""Finding the ties behind a user's outputs, which do not show their framework's levels.
+
+The values that lie nearest to a step are sent the other way, one by one, and those that bring the
+model nearer to the user's outputs are kept. Only full agreement counts as an explanation.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from netkiln import reference
+from netkiln.ir import Array, Graph, Node
+from netkiln.passes.streamline import is_quantizer
+from netkiln.verification import ties, tolerances
+
+#: Only values within this share of a tie's width are tried: a few of float32's last places.
+_NEAREST = 0.01
+#: A search ends after this many runs, or once its runs have computed this many elements.
+_MAX_RUNS = 1000
+_MAX_ELEMENTS = 1 << 27
+
+
+class _Flip(NamedTuple):
+    quantizer: Node
+    place: int
+    level: int
+
+
+@dataclass(frozen=True)
+class _Run:
+    """`values` are every node's, with `flips` applied."""
+
+    flips: tuple[_Flip, ...]
+    values: Mapping[Node, Array]
+    error: float
+    agrees: bool
+
+    def candidates(self) -> Iterator[_Flip]:
+        for node, own in self.values.items():
+            if is_quantizer(node):
+                for other in ties.around(node, ties.operands_of(node, self.values), _NEAREST):
+                    places = np.flatnonzero(other != own).tolist()
+                    yield from (_Flip(node, i, int(other.flat[i])) for i in places)
+
+
+def guess_ties(
+    graph: Graph, feed: Mapping[str, Array], wanted: Mapping[str, Array], allowed: float
+) -> int | None:
+    """How many ties must fall the other way for `graph` to give `wanted`. None if none do."""
+
+    def run(flips: tuple[_Flip, ...]) -> _Run:
+        values = {}
+        for node, value in reference.trace(graph, feed):
+            values[node] = value
+            for flip in flips:
+                if flip.quantizer is node:
+                    value.flat[flip.place] = flip.level  # The trace goes on from this very array.
+        pairs = [(values[graph.tensors[name]], y) for name, y in wanted.items()]
+        gaps = (abs(a.astype(np.float64) - b).sum() for a, b in pairs if a.shape == b.shape)
+        agrees = all(tolerances.compare(a, b, allowed).ok for a, b in pairs)
+        return _Run(flips, values, float(sum(gaps)), agrees)
+
+    if not ties.decisions(graph):
+        return None
+    best = run(())
+    size = sum(value.size for value in best.values.values())
+    runs = min(_MAX_RUNS, _MAX_ELEMENTS // max(size, 1))
+    while True:
+        helpful = {}
+        for flip in best.candidates():
+            if (runs := runs - 1) < 0:
+                return None
+            if (tried := run((*best.flips, flip))).agrees:
+                return len(tried.flips)
+            if tried.error < best.error:
+                helpful[flip] = tried.error
+        if not helpful:
+            return None
+        for flip in sorted(helpful, key=helpful.__getitem__):
+            best = min(best, run((*best.flips, flip)), key=lambda found: found.error)
+        if best.agrees:
+            return len(best.flips)

@@ -1,1 +1,0 @@
-"""What people read: tables, summaries and stage dumps."""

@@ -1,0 +1,240 @@
+"""Inputs as people have them, and outputs."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import netkiln
+from netkiln.cli.main import main
+from netkiln.data import datasets, files, fitting
+from netkiln.ir import TensorType, dims
+from netkiln.ir.features import PLAIN, Classifier, Features, Picture
+from tests.coreml_models import builder
+
+ROWS = np.array([[1.5, -2, 3e-3], [4, 0.25, 1200.5]], np.float32)
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+PLANES = PIXELS.transpose(2, 0, 1)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def taking(*shape, dtype=np.float32):
+    return {"x": TensorType(dtype, tuple(dims.size(n) if isinstance(n, str) else n for n in shape))}
+
+
+def read(name, text, inputs=None):
+    Path(name).write_bytes(text.encode())
+    return files.read_feed([name], inputs or taking("n", 3))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,-2,3e-3\n4,0.25,1200.5",
+        '\ufeffa,"b, c",d\r\n"1.5", -2 ,.003\r\n\r\n4,0.25,1200.5\r\n,,\r\n',
+        "Readings;;\n\na;b;c;\n1,5;-2;0,003;\n4;0,25;1200,5;\n",
+        "# a b c\n1.5 -2  3e-3\n4 0.25 1200.5\n",
+        "a\tb\tc\n1.5\t-2\t3e-3\n4\t0.25\t1200.5\n",
+        ",0,1,2\n0,1.5,-2,3e-3\n1,4,0.25,1200.5\n",
+        "0,1,2\n1.5,-2,3e-3\n4,0.25,1200.5\n",
+        "name,a,b,c,note\nfirst,1.5,\u22122,3e-3,\nsecond,4,0.25,1200.5,checked\n",
+        "a,b,c,label\nkg,m,s,\n1.5,-2,3e-3,0\n4,0.25,1200.5,1\n# the end; 2 rows\n",
+    ],
+    ids=["bare", "excel", "european", "savetxt", "tabs", "pandas", "no-index", "notes", "units"],
+)
+def test_csv_as_it_is_saved(text):
+    np.testing.assert_array_equal(read("x.csv", text)["x"], ROWS)
+
+
+def test_csv_columns_go_to_the_inputs_that_they_name():
+    inputs = {"age": TensorType(np.int64, (dims.size("n"),)), "x": taking("n")["x"]}
+    feed = read("x.csv", "x,note,age\n0.5,hello,30\n1.5,,41\n", inputs)
+    assert {name: x.tolist() for name, x in feed.items()} == {"age": [30, 41], "x": [0.5, 1.5]}
+
+
+def test_a_feature_may_be_headed_with_the_name_of_the_whole_input():
+    assert read("x.csv", "x,y,z\n1,2,3\n4,5,6\n7,8,9\n")["x"].ravel().tolist() == [*range(1, 10)]
+    assert read("x.csv", "t,x\n1,2\n4,5\n7,8\n")["x"].tolist() == [[2, 5, 8]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("x.csv", "1,2,3\n4,,6\n", "line 2, column 2: expected a number, not nothing"),
+        ("x.csv", "1,2,3\n#DIV/0!,5,6\n", "line 2, column 1: expected a number, not '#DIV/0!'"),
+        ("x.csv", "a,b,c\n1,,3\n4,,6\n", "line 2, column 2: expected a number, not nothing"),
+        ("x.csv", "1,2,3\n4,5\n", "line 2, column 3"),
+        ("x.csv", "a,b,c\n1,2,three\n", "line 2, column 3: expected a number, not 'three'"),
+        ("x.csv", "1;2;1,200\n", "comma in '1,200' is ambiguous"),
+        ("x.csv", "1;2;3\n4;5;1.200\n", "line 2, column 3: the point in '1.200' is ambiguous"),
+        ("x.csv", "0,1,2\n3,4,5\n", "header or a sample"),
+        ("x.csv", "a,b,c\n", "no row of numbers"),
+        ("x.json", "[[1, 2, 3], [4, 5]]", "lists differ in length"),
+        ("x.json", "[[1, null, 3]]", "null where a number should be"),
+        ("x.json", "[[1, 2, 3]", "not a readable .json file"),
+    ],
+)
+def test_doubtful_text_is_explained(name, text, message):
+    with pytest.raises(netkiln.Error, match=message):
+        read(name, text)
+
+
+def test_json_is_lists_or_lists_by_name():
+    for value in (ROWS.tolist(), {"x": ROWS.tolist(), "note": "ignored"}):
+        np.testing.assert_array_equal(read("x.json", json.dumps(value))["x"], ROWS)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "shape", "many"),
+    [
+        ((3,), (1, 3), (1, 3), False),
+        ((5, 3), (1, 3), (5, 1, 3), True),
+        ((5, 3), ("n", 3), (5, 3), False),
+        ((5, 1, 3), ("n", 3), (5, 1, 3), True),
+        ((4, 6), (1, 1, 4, 6), (1, 1, 4, 6), False),
+        ((5, 4, 6), ("n", 1, 4, 6), (5, 1, 4, 6), False),
+        ((5, 1, 4, 6), (1, 24), (5, 1, 24), True),
+        ((1, 4, 6, 3), (1, 3, 4, 6), (1, 4, 6, 3), False),
+    ],
+)
+def test_one_sample_or_many(given, wanted, shape, many):
+    feed, found = fitting.one_or_many({"x": np.zeros(given)}, taking(*wanted))
+    assert (feed["x"].shape, found) == (shape, many)
+
+
+def test_a_picture_follows_the_inputs_layout_and_size():
+    Image.fromarray(PIXELS).save("x.PNG")
+    np.testing.assert_array_equal(
+        files.read_feed(["x.PNG"], taking("n", 3, 4, 6))["x"], PLANES[None]
+    )
+    np.testing.assert_array_equal(files.read_feed(["x.PNG"], taking("h", "w", 3))["x"], PIXELS)
+    Image.new("RGB", (90, 50), (10, 20, 30)).save("flat.png")
+    blue_first = Features({"x": Picture("BGR")})
+    assert (files.read_feed(["flat.png"], taking(3, 4, 6), blue_first)["x"].T == [30, 20, 10]).all()
+    with pytest.raises(netkiln.Error, match="not shaped like one"):
+        files.read_feed(["x.PNG"], taking(7))
+
+
+def test_a_row_of_features_takes_only_a_picture_of_that_many_pixels():
+    Image.fromarray(PLANES[0]).save("x.png")
+    np.testing.assert_array_equal(
+        files.read_feed(["x.png"], taking("n", 24))["x"], [PLANES[0].ravel()]
+    )
+    with pytest.raises(netkiln.Error, match="has 24 pixels"):
+        files.read_feed(["x.png"], taking(1, 784))
+
+
+@pytest.mark.parametrize("arguments", [["set"], ["set/a.png", "set/b.png"]])
+def test_run_labels_each_of_many_pictures(capsys, arguments):
+    net = builder({"x": (3, 1, 1)}, mode="classifier")
+    net.set_pre_processing_parameters(["x"])
+    net.add_softmax("softmax", "x", "y")
+    net.set_class_labels(["red", "green", "blue"])
+    Path("m.mlmodel").write_bytes(net.spec.SerializeToString())
+    Path("set").mkdir()
+    for name, color in (("a", "blue"), ("b", "red")):
+        Image.new("RGB", (5, 4), color).save(f"set/{name}.png")
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "m.mlmodel", *arguments, "--target", "reference"])
+    assert capsys.readouterr().out.split()[-4:] == ["set/a.png", "blue", "set/b.png", "red"]
+
+
+def test_palettes_alpha_depth_and_rotation_give_the_picture_as_it_is_seen():
+    image, exif = Image.fromarray(PIXELS), Image.Exif()
+    exif[0x0112] = 6
+    image.rotate(90, expand=True).save("turned.png", exif=exif)
+    image.convert("P", palette=Image.Palette.ADAPTIVE).save("palette.png")
+    alpha = np.where(np.arange(6) < 3, 255, 0).astype(np.uint8) * np.ones((4, 1), np.uint8)
+    Image.fromarray(np.dstack([PIXELS, alpha])).save("alpha.png")
+    Image.fromarray(PLANES[0].astype(np.uint16) * 257).save("deep.png")
+    seen = {
+        "turned": PLANES,
+        "palette": PLANES,
+        "alpha": np.where(alpha, PLANES, 255),
+        "deep": PLANES[[0, 0, 0]],
+    }
+    for name, planes in seen.items():
+        np.testing.assert_array_equal(
+            files.read_feed([f"{name}.png"], taking(3, 4, 6))["x"], planes
+        )
+
+
+def test_a_damaged_picture_is_named():
+    Path("x.jpg").write_text("not a picture")
+    with pytest.raises(netkiln.Error, match=r"cannot read the picture x\.jpg"):
+        files.read_feed(["x.jpg"], taking(3, 4, 6))
+
+
+def test_csv_output_has_a_row_a_sample_and_no_formulas():
+    files.write_outputs(
+        Path("y.csv"), {'=a,"b"\n': ROWS, "label": np.array(["@cat", "dog"])}, PLAIN, 2
+    )
+    with Path("y.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == [*(f'\'=a,"b"\n[{i}]' for i in range(3)), "label"]
+    assert [row[3] for row in rows] == ["'@cat", "dog"]
+    np.testing.assert_array_equal(np.array([row[:3] for row in rows], np.float32), ROWS)
+
+
+def test_an_image_output_is_written_as_a_picture():
+    files.write_outputs(
+        Path("y.png"), {"y": PLANES[::-1] + 0.3}, Features({"y": Picture("BGR")}), None
+    )
+    np.testing.assert_array_equal(Image.open("y.png"), PIXELS)
+
+
+def gathered(found, size):
+    feeds, classes = zip(*found.batches(size), strict=True)
+    assert all(len(part) <= size for part in classes)
+    return np.concatenate([feed["x"] for feed in feeds]), np.concatenate(classes).tolist()
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+def test_a_labelled_archive_is_read_in_batches(save, order):
+    x, y = np.arange(7 * 6, dtype=np.float32).reshape(7, 2, 3), [2, 0, 1, 1, 0, 2, 2]
+    for labels in (y, np.eye(3)[y]):
+        save("set.npz", images=np.asarray(x, order=order), labels=labels)
+        samples, classes = gathered(datasets.labelled(Path("set.npz"), taking(1, 2, 3), PLAIN), 3)
+        np.testing.assert_array_equal(samples, x[:, None])
+        assert classes == y
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": ROWS}, "no labels"),
+        ({"x": ROWS, "y": [1]}, "has 1 labels"),
+        ({"x": ROWS, "y": [0.5, 1]}, "class numbers"),
+    ],
+)
+def test_an_archive_with_wrong_labels_is_explained(arrays, message):
+    np.savez("set.npz", **arrays)
+    with pytest.raises(netkiln.Error, match=message):
+        datasets.labelled(Path("set.npz"), taking(3), PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels", "expected"),
+    [
+        (["cat", "dog"], (), [0, 0, 1, 1]),
+        (["10", "2"], (), [10, 10, 2, 2]),
+        (["cat", "dog"], ("dog, hound", "emu", "cat"), [2, 2, 0, 0]),
+    ],
+)
+def test_folders_of_pictures_are_classes(folders, labels, expected):
+    for i, folder in enumerate(folders):
+        Path("set", folder).mkdir(parents=True)
+        Path("set", folder, "._0.png").touch()
+        for j in range(2):
+            Image.new("L", (9, 9), 2 * i + j).save(f"set/{folder}/{j}.png")
+    features = Features(classifier=Classifier("label", "scores", labels) if labels else None)
+    samples, classes = gathered(datasets.labelled(Path("set"), taking(1, 1, 2, 2), features), 3)
+    assert (samples.mean((1, 2, 3, 4)).tolist(), classes) == ([0, 1, 2, 3], expected)

@@ -1,0 +1,161 @@
+"""`verify` on quantised models: ties, bugs, and the user's own expected values."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import netkiln
+from netkiln import ops, passes, reference
+from netkiln.driver import targets
+from netkiln.ops import build
+from tests.onnx_models import make_model
+from tests.random_quantized import DOMAIN, Builder, Tensor, random_feed, random_network, run_qonnx
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+def tying_model(batch=50):
+    """Half of the first layer's sums lie on a step, and float32's noise decides them."""
+    net, x = Builder(), Tensor("x", (batch, 12))
+    w = net.quant(net.constant(net.fractions(12, 9)), 0.3, 0, 3)
+    y = net.op("MatMul", net.quant(x, 0.1, 0, 6), w, shape=(batch, 9))
+    y = net.quant(y, 0.06, 0, 8)
+    return net.model(x, net.dense(y, 4))
+
+
+def off_by_one(graph):
+    """A rewrite with a bug in it: every requantise is half a step high."""
+    new = {}
+    for node in graph.nodes:
+        operands = [new[x] for x in node.inputs]
+        if isinstance(node.op, ops.Requantize):
+            _, bias, shift = node.op.parameters(*node.inputs)
+            operands[-2] = build.constant(bias + (3 << shift >> 2))
+        new[node] = node.with_inputs(operands)
+    return graph.mapped(new)
+
+
+def test_an_exact_network_has_no_ties():
+    result = netkiln.verify(random_network(5), "reference")
+    assert result.ok and [(row.error, row.ties) for row in result.rows] == [(0, None)] * 5
+
+
+def test_ties_pass_and_are_counted():
+    model = tying_model()
+    feed = random_feed(model)
+    result = netkiln.verify(model, "cpu", feed)
+    [source], ours = (
+        reference.run(netkiln.read(model), feed).values(),
+        netkiln.compile(model)(feed["x"]),
+    )
+    affected = (abs(ours - source).max(1) > 1e-4 * abs(source).max()).sum()
+    found = result.rows[-1].ties
+    assert result.ok and [row.stage for row in result.rows if not row.ties] == ["simplify"]
+    assert (found.samples, found.affected) == (50, affected) and 0 < affected <= found.values
+    assert found.top1_changed == (ours.argmax(1) != source.argmax(1)).sum()
+
+
+def test_many_samples_and_a_top_k_are_judged_together():
+    feed = {"x": random_feed(tying_model())["x"][:, None]}
+    result = netkiln.verify(tying_model(1), "reference", feed, top_k=4)
+    assert result.ok and result.rows[-1].ties.samples == 50
+
+
+def test_a_stage_that_is_one_step_off_is_no_tie(empty_cache, monkeypatch):
+    monkeypatch.setitem(passes.STAGES, "buggy", off_by_one)
+    first = netkiln.verify(tying_model(), "reference").first_difference
+    assert (first.stage, first.node, first.tensor) == ("buggy", "Quant_3 (Quant)", "Quant_3_out")
+    assert "no tie" in first.detail
+
+
+def test_a_target_must_repeat_the_integers(empty_cache, monkeypatch):
+    target = targets.find("reference")
+    sound = target.compile
+    monkeypatch.setattr(target, "compile", lambda g, options: sound(off_by_one(g), options))
+    assert netkiln.verify(tying_model(), "reference").first_difference.stage == "reference"
+
+
+def test_expected_outputs_and_named_tensors_are_checked():
+    model = random_network(7, batch=3)
+    feed, output = random_feed(model), model.graph.output[0].name
+    [y] = run_qonnx(model, feed)
+    assert netkiln.verify(model, "reference", feed, expected={output: y}).ok
+    inner = next(node for node in model.graph.node if node.op_type == "Conv")
+    sums = reference.intermediates(netkiln.read(model), feed)[inner.output[0]]
+    wrong = {output: y + 1, inner.output[0]: sums + 1}
+    first = netkiln.verify(model, "reference", feed, expected=wrong).first_difference
+    assert (first.stage, first.tensor, first.node) == (
+        "expected",
+        inner.output[0],
+        f"{inner.name} (Conv)",
+    )
+
+
+@pytest.mark.parametrize("name", ["features.act", "DebugMarker_1_out", "Quant_0_out"])
+def test_a_debug_marker_names_a_tensor(name):
+    net, x = Builder(), Tensor("x", (1, 3))
+    how = {"domain": DOMAIN, "export_debug_name": "features.act"}
+    model = net.model(x, net.dense(net.op("DebugMarker", net.quant(x, 1, 0, 4), **how), 2))
+    for levels, ok in (([[0, 3, -1]], True), ([[0, 2, -1]], False)):
+        result = netkiln.verify(model, feed={"x": [[0.2, 2.7, -1]]}, expected={name: levels})
+        assert result.ok == ok and result.float_layers == {}
+
+
+def test_a_tie_in_the_users_own_tensors_is_a_tie():
+    model = tying_model()
+    feed, graph = random_feed(model), netkiln.read(model)
+    graph = graph.with_outputs(graph.outputs | {"Quant_3_out": graph.tensors["Quant_3_out"]})
+    theirs = reference.run(passes.optimize(graph), feed)
+    row = netkiln.verify(model, "reference", feed, expected=theirs).rows[0]
+    assert row.stage == "expected" and row.ok and row.ties.values > 0
+
+
+@pytest.mark.parametrize(("steps", "ok"), [(1, True), (2, False)])
+def test_a_tie_behind_the_users_outputs_is_found(steps, ok):
+    """Their framework sent the second value, which lies on a step, to the odd level."""
+    net, x = Builder(), Tensor("x", (1, 3))
+    w = np.float32([[1, 2], [3, -1], [-2, 5]])
+    model = net.model(x, y := net.op("MatMul", net.quant(x, 1, 0, 4), w, shape=(1, 2)))
+    feed, theirs = {"x": [[0.5, 2.5, 1.2]]}, np.float32([[0, 2 + steps, 1]]) @ w
+    row = netkiln.verify(model, "reference", feed, expected={y.name: theirs}).rows[0]
+    assert (row.ok, row.ties and row.ties.values) == (ok, 1 if ok else None)
+
+
+@pytest.mark.parametrize(("levels", "ok"), [([0, 13, 15, 255], True), ([0, 12, 16, 255], False)])
+def test_a_dynamic_quantiser_may_tie(levels, ok):
+    """The scale is 1 and the zero point 10, so the second value lies between 12 and 13."""
+    quantizer = onnx.helper.make_node("DynamicQuantizeLinear", ["x"], ["y", "scale", "zero"])
+    model, feed = make_model([quantizer], {"x": (4,)}, ["y"]), {"x": [-10, 2.5, 5.3, 245]}
+    assert netkiln.verify(model, "reference", feed, expected={"y": levels}).ok == ok
+
+
+@pytest.mark.parametrize(
+    ("feed", "expected", "words"),
+    [
+        (None, {"x": 1}, "need the inputs"),
+        ({"x": np.ones((50, 12))}, {"z": 1}, "no tensor named 'z'"),
+    ],
+)
+def test_expected_values_that_cannot_be_checked_are_refused(feed, expected, words):
+    with pytest.raises(netkiln.Error, match=words):
+        netkiln.verify(tying_model(), "reference", feed, expected=expected)
+
+
+def test_the_command_takes_expected_files_and_the_input_options(tmp_path):
+    model = random_network(3, features=())
+    shape = random_feed(model)["x"].shape
+    raw = np.random.default_rng(0).integers(0, 256, (4, *shape), np.uint8)
+    y = np.stack([run_qonnx(model, {"x": (x / np.float32(64) - 2)})[0] for x in raw])
+    onnx.save(model, tmp_path / "model.onnx")
+    for name, array in {"x": raw, "right": y, "wrong": y + 1}.items():
+        np.save(tmp_path / name, array)
+    words = "-m netkiln verify model.onnx x.npy --target reference --divide 64 --mean 2 --json"
+    for name, status in (("right", 0), ("wrong", 1)):
+        command = [sys.executable, *words.split(), "--expect", f"{name}.npy"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        assert json.loads(done.stdout)["rows"][0]["ok"] == (name == "right")
