@@ -131,7 +131,7 @@ def cut(g):
     for axis in g.axes(x):
         (length,), stride = g.bound([x.shape[axis]]), g.pick((1, 1, 2, 3))
         start = int(g.rng.integers((length + 1) // 2))
-        count = dims.ceildiv(x.shape[axis] - start - g.chance(0.4), stride)
+        count = dims.ceil_div(x.shape[axis] - start - g.chance(0.4), stride)
         backward = g.chance(0.2)
         first = x.shape[axis] - 1 - start if backward else start
         x = build.narrow(x, axis, first, count, -stride if backward else stride)

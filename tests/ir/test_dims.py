@@ -19,7 +19,7 @@ STEPS = [
 DIVISIONS = [
     (operator.floordiv, operator.floordiv),
     (operator.mod, operator.mod),
-    (dims.ceildiv, lambda a, b: -(-a // b)),
+    (dims.ceil_div, lambda a, b: -(-a // b)),
 ]
 POINTS = [{"a": a, "b": b} for a in (1, 2, 3, 7, 24) for b in (1, 2, 5, 12, 1001)]
 

@@ -96,8 +96,8 @@ def _window(window: Window, x: Node, index: Index) -> tuple[tuple[Loop, ...], In
         first = index[1 + axis] * window.strides[axis] - padded[0]
         loop = Loop.over(f"w{axis}", size)
         if padded != (0, 0):
-            begin = dims.maximum(0, dims.ceildiv(-first, dilation))
-            end = dims.minimum(size, dims.ceildiv(x.shape[1 + axis] - first, dilation))
+            begin = dims.maximum(0, dims.ceil_div(-first, dilation))
+            end = dims.minimum(size, dims.ceil_div(x.shape[1 + axis] - first, dilation))
             loop = replace(loop, begin=begin, end=end)
         loops.append(loop)
         seen.append(first + loop.index * dilation)

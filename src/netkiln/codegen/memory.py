@@ -13,7 +13,7 @@ ALIGNMENT = 64
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return dims.ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
 from math import prod
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, overload
 
 LARGEST_SIZE = 2**31 - 1
 #: Each `min` or `max` doubles the cases of a proof, so one that takes more steps is given up.
@@ -162,7 +162,12 @@ def total(dims: Iterable[Dim]) -> Dim:
     return from_terms(term for dim in dims for term in terms(dim))
 
 
-def ceildiv(a: Dim, b: Dim) -> Dim:
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Dim, b: Dim) -> Dim: ...
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    """`a / b` rounded up, for a positive `b`."""
     return (a + b - 1) // b
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from netkiln.ir import Array, DType, Node, Op, Range, TensorType
 from netkiln.ir.conditions import Condition
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import BOOL, is_float, is_integer
 from netkiln.ops.shapes import broadcast_shapes, broadcasts, expect
 
@@ -110,7 +111,7 @@ class Map(Op):
             case "mod" if b.low > 0:
                 return Range(0, b.high - 1)
             case "div" if b.low > 0:
-                return Range(-(-min(a.low, 0) // b.low), max(a.high, 0) // b.low)
+                return Range(ceil_div(min(a.low, 0), b.low), max(a.high, 0) // b.low)
         return None
 
     def requires(self, *inputs: Node) -> Iterable[Condition]:

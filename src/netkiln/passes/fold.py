@@ -166,7 +166,7 @@ def round_scaled_sizes(node: Node, shared: Shared) -> Node | None:
         case Map("floor"):
             rounded = operator.floordiv
         case Map("ceil"):
-            rounded = dims.ceildiv
+            rounded = dims.ceil_div
         case Cast(dtype) if dtype.name in ("int64", "int32"):
             rounded = _truncated
         case _:

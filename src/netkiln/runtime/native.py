@@ -279,7 +279,7 @@ def _empty(shape: tuple[int, ...], dtype: Any) -> Array:
 def _aligned(size: int) -> Array:
     """Bytes that start a cache line or, if many, a huge page: NumPy asks for those from 4 MiB."""
     unit = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 64
-    block = _empty((-(-size // unit) * unit + unit,), np.uint8)
+    block = _empty((dims.ceil_div(size, unit) * unit + unit,), np.uint8)
     return block[-block.ctypes.data % unit :][:size]
 
 

@@ -55,7 +55,7 @@ def strided_slice(
     else:
         start = limit(start, 0, n - 1)
         distance = start - limit(end, -1, n - 1)
-    count = dims.ceildiv(distance, abs(step))
+    count = dims.ceil_div(distance, abs(step))
     count = count if step > 0 and start == 0 else dims.maximum(count, 0)
     return build.narrow(x, axis, 0 if count == 0 else start, count, 1 if count in (0, 1) else step)
 
@@ -188,5 +188,5 @@ def sliced_by_data(
     start = clip(start, 0, n if step > 0 else n - 1)
     distance = build.sub(clip(end, 0, n), start) if step > 0 else build.sub(start, clip(end, -1, n))
     count = build.div(build.add(build.maximum(distance, 0), abs(step) - 1), abs(step))
-    places = Iota(measure(count, dims.ceildiv(most, abs(step))))()
+    places = Iota(measure(count, dims.ceil_div(most, abs(step))))()
     return Gather(build.axis_of(x, axis))(x, build.add(build.mul(places, step), start))

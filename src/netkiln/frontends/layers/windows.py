@@ -30,7 +30,7 @@ def with_padding(window: Window, totals: Shape, heavy_end: bool) -> Window:
 def same_padding(window: Window, space: Shape, heavy_end: bool = True) -> Window:
     """`window`, padded to take `ceil(size / stride)` positions on each axis."""
     totals = tuple(
-        dims.maximum((dims.ceildiv(n, stride) - 1) * stride + span - n, 0)
+        dims.maximum((dims.ceil_div(n, stride) - 1) * stride + span - n, 0)
         for n, span, stride in zip(space, window.spans, window.strides, strict=True)
     )
     return with_padding(window, totals, heavy_end)
@@ -42,7 +42,7 @@ def overhanging(window: Window, space: Shape) -> Window:
     axes = zip(space, window.spans, window.strides, window.before, window.after, strict=True)
     for n, span, stride, front, back in axes:
         last = dims.minimum(
-            dims.ceildiv(front + n + back - span, stride), (front + n - 1) // stride
+            dims.ceil_div(front + n + back - span, stride), (front + n - 1) // stride
         )
         after.append(dims.maximum(last * stride + span - front - n, back))
     return replace(window, after=tuple(after))
@@ -85,7 +85,7 @@ def conv_transpose(x: Node, w: Node, bias: Node | None, window: Window, groups: 
     for axis, stride in enumerate(strides):
         reach, crop = (taps[axis] - 1) * dilations[axis], window.before[axis]
         before.append(dims.maximum(reach - crop // stride, 0))
-        after.append(dims.maximum(dims.ceildiv(crop + wanted[axis], stride) - space[axis], 0))
+        after.append(dims.maximum(dims.ceil_div(crop + wanted[axis], stride) - space[axis], 0))
         skipped.append(crop - (reach - before[axis]) * stride)
     plain = Window(taps, (1,) * rank, dilations, tuple(before), tuple(after))
     y = Conv(plain, groups)(channels_last(x), weights)
@@ -110,7 +110,7 @@ def _phase_weights(w: Node, window: Window, groups: int) -> Node:
         head, tail = w.shape[:axis], w.shape[axis + 1 :]
         size, gap = window.size[i], window.dilations[i] if stride > 1 else 1
         span = (size - 1) * gap + 1
-        taps = -(-span // stride)
+        taps = dims.ceil_div(span, stride)
         w = extend(reshape(w, (*head, size, 1, *tail)), axis + 1, gap)
         w = build.narrow(reshape(w, (*head, size * gap, *tail)), axis, 0, span)
         w = reshape(extend(w, axis, taps * stride), (*head, taps, stride, *tail))

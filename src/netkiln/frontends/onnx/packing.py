@@ -108,5 +108,5 @@ def chained(*sequences: AnySequence) -> Rows | Pieces:
 def split_evenly(x: Node, axis: int, width: Dim) -> Pieces:
     """The last piece may be narrower."""
     whole = x.shape[axis]
-    starts = build.mul(build.positions((dims.ceildiv(whole, width),), 0), width)
+    starts = build.mul(build.positions((dims.ceil_div(whole, width),), 0), width)
     return Pieces(x, build.minimum(build.sub(whole, starts), width), axis)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from netkiln.hardware import parts
+from netkiln.ir.dims import ceil_div
 from netkiln.runtime.templates import render, source
 
 #: The width in bytes of a port into the processor's memory.
@@ -42,7 +43,7 @@ def export(recipe: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
 
 def _channel(stream: Mapping[str, Any], port_bytes: int) -> dict[str, Any]:
     """A stream as it lies in memory: each beat fills `words` words of the DMA engine."""
-    beat_bytes = -(-stream["lanes"] * stream["bits"] // 8)
+    beat_bytes = ceil_div(stream["lanes"] * stream["bits"], 8)
     word_bytes = min(1 << (beat_bytes - 1).bit_length(), port_bytes)
-    words = -(-beat_bytes // word_bytes)
+    words = ceil_div(beat_bytes, word_bytes)
     return {**stream, "beat_bytes": beat_bytes, "word_bytes": word_bytes, "words": words}

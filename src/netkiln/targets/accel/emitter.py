@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import BUFFERS, Config
 from netkiln.targets.accel.isa import Buffer, Element, Gemm, Instruction, Load, Store
@@ -80,7 +81,9 @@ class Emitter:
             span, plane = slice(steps.start, steps.stop), int(filters.plane[steps.start])
             offsets = (filters.plane[span] - plane) * plane_bytes + filters.row[span] * pitch
             uops = (offsets + filters.byte[span]).astype("<u4").tobytes()
-            uop = self._constant(Buffer.UOP, uops, -(-len(uops) // config.block), uops.__bytes__)
+            uop = self._constant(
+                Buffer.UOP, uops, ceil_div(len(uops), config.block), uops.__bytes__
+            )
             kind = Buffer.DIAGONAL if cutter.packed.diagonal else Buffer.WEIGHT
             tiles = filters.tiles[span]
             gemm = Gemm(
@@ -109,7 +112,7 @@ class Emitter:
         if not is_new:
             return at
         pitch, height = layer.source.pitch(layer.image.width, block), layer.image.height
-        top, rows, bottom = _clipped(y.input, -(-height // cutter.leap))
+        top, rows, bottom = _clipped(y.input, ceil_div(height, cutter.leap))
         left, columns, right = _clipped(x.input, pitch)
         corner = (image * height + rows.start * cutter.leap) * pitch + columns.start
         planes, done = layer.source.planes[part.start : part.stop], 0

@@ -279,7 +279,8 @@ class Network:
     def _allocate(self, image: Image, depth: int, kind: Element) -> Tensor:
         tensor = Tensor((), np.arange(image.channels), depth, kind)
         plane = image.batch * image.height * tensor.pitch(image.width, self._config.block)
-        start, self.vectors = self.vectors, self.vectors + plane * -(-image.channels // depth)
+        start = self.vectors
+        self.vectors += plane * dims.ceil_div(image.channels, depth)
         return replace(tensor, planes=tuple(range(start, self.vectors, plane)))
 
     def _finish(self, layer: Layer) -> Tensor:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from netkiln.ir import Array
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import BUFFERS, Config
 from netkiln.targets.accel.isa import Buffer, Gemm, Instruction, Load, Store
@@ -80,7 +81,7 @@ class Hazards:
 
     def _bytes(self, name: str, start: int, stop: int) -> None:
         first = start // self._block
-        self._buffer(name, first, -(-stop // self._block) - first)
+        self._buffer(name, first, ceil_div(stop, self._block) - first)
 
     def _buffer(self, name: str, start: int, count: int, *, writes: bool = False) -> None:
         if not count:

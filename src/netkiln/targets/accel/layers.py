@@ -70,7 +70,7 @@ class Tensor:
 
     def pitch(self, width: int, block: int) -> int:
         """Vectors in a row of `width` pixels."""
-        return -(-width * self.depth * self.size // block)
+        return dims.ceil_div(width * self.depth * self.size, block)
 
     def folded(self, count: int, step: int) -> Tensor:
         """With each plane seen as `count` planes, `step` vectors apart, and so as more channels.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln.ir import Array
+from netkiln.ir.dims import ceil_div
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Place:
 
     @property
     def planes(self) -> int:
-        return -(-self.channels // self.depth)
+        return ceil_div(self.channels, self.depth)
 
     @property
     def nbytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.layers import Axes, Axis, Image
 
@@ -41,7 +42,7 @@ def _folded(axis: Axis, length: int, room: int) -> Iterator[Axis]:
     if is_whole(axis, length):
         while length > max(min(SIZE, room), _FOLD):
             yield Axis(_FOLD, _FOLD, after=-length % _FOLD)
-            length = -(-length // _FOLD)
+            length = ceil_div(length, _FOLD)
         axis = Axis(length)
     if axis != Axis():
         yield axis

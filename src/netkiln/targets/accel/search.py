@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from heapq import nsmallest
 from itertools import product
 
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.errors import OptionError
 from netkiln.targets.accel import isa, timing
 from netkiln.targets.accel.emitter import LOAD_BEATS, SCALES_TOGETHER, Emitter, most_steps
@@ -31,12 +32,12 @@ def choose(cutter: Cutter, given: Mapping[str, int], tensors: int) -> Tiling:
                 f"multiple of the core's block of {block}, or all {total}"
             )
     sides = (output.height, output.width, cutter.blocks)
-    wishes = (fixed.get("rows"), fixed.get("columns"), -(-fixed.get("filters", 0) // block))
+    wishes = (fixed.get("rows"), fixed.get("columns"), ceil_div(fixed.get("filters", 0), block))
     rows, columns, blocks = (
         [min(wish, side)] if wish else _even_parts(side)
         for wish, side in zip(wishes, sides, strict=True)
     )
-    planes = -(-fixed.get("channels", 0) // block)
+    planes = ceil_div(fixed.get("channels", 0), block)
     if fixed.get("channels", 0) >= cutter.layer.image.channels:
         planes = max(cutter.widest(cutter.blocks), 1)
     fitting = list(_fitting(cutter, rows, columns, blocks, planes))
@@ -70,8 +71,8 @@ def _even_parts(length: int) -> list[int]:
     """The sizes, largest first, that cut `length` most evenly into one part, two, and so on."""
     sizes = [length]
     while sizes[-1] > 1:
-        parts = -(-length // max(sizes[-1] * 9 // 10, 1))
-        sizes.append(-(-length // parts))
+        parts = ceil_div(length, max(sizes[-1] * 9 // 10, 1))
+        sizes.append(ceil_div(length, parts))
     return sizes
 
 
@@ -93,7 +94,7 @@ def _fitting(
             if 8 * shape.rows * shape.columns < largest:
                 break
             half = max(room // 2 // max(cutter.areas(shape).largest[2], 1), 1)
-            parts = {widest, -(-widest // -(-widest // half))}
+            parts = {widest, ceil_div(widest, ceil_div(widest, half))}
             for part in [min(planes, widest)] if planes else parts:
                 if not cutter.overflow(tiling := shape._replace(blocks=count, planes=part)):
                     largest = max(largest, shape.rows * shape.columns * (part == widest))
@@ -108,7 +109,7 @@ def estimate(cutter: Cutter, tiling: Tiling) -> float:
     beats, needs, groups = config.beats, cutter.needs(tiling), cutter.groups(tiling.blocks)
     widest, stores = cutter.widest(tiling.blocks), tiles * cutter.blocks
     parts = max(
-        -(-widest // tiling.planes), -(-packed.steps // cutter.blocks // most_steps(config))
+        ceil_div(widest, tiling.planes), ceil_div(packed.steps, cutter.blocks * most_steps(config))
     )
     per_load = isa.DELAYS["load"] + config.dram_latency
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import Config
 from netkiln.targets.accel.layers import Axis, Layer
@@ -65,7 +66,7 @@ class Cutter:
         layer, rows = self.layer, self.layer.window[0]
         self.packed: Packed = pack(layer, self.config.block)
         self.sums, self.output = layer.sums, layer.output
-        self.blocks = -(-self.output.channels // self.config.block)
+        self.blocks = ceil_div(self.output.channels, self.config.block)
         self.depth = layer.source.depth if layer.source else self.config.block
         #: The rows that a window one row high steps over are never loaded.
         self.leap = rows.stride if rows.size == 1 and not rows.before + rows.after else 1
@@ -91,7 +92,7 @@ class Cutter:
             first, last = (
                 (x * window.stride - window.before) * self.depth for x in (sums[0], sums[-1])
             )
-            vectors = range(first // block, -(-(last + self.packed.reach) // block))
+            vectors = range(first // block, ceil_div(last + self.packed.reach, block))
             cuts.append(Cut(output, sums, early, vectors, first % block))
         return cuts
 

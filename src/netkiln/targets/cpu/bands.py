@@ -195,7 +195,7 @@ def code(chain: Chain, machine: Machine) -> Code:
     for number, (link, count) in enumerate(zip(chain.links, chain.windows(band), strict=True)):
         windows.append(_window(chain, number) | {"offset": chain.text(end)})
         size = 4 * count * dims.product(link.shape[axis + 1 :])
-        end += dims.ceildiv(size, memory.ALIGNMENT) * memory.ALIGNMENT
+        end += dims.ceil_div(size, memory.ALIGNMENT) * memory.ALIGNMENT
     made = band
     for number, stage in reversed(list(enumerate(chain.stages))):
         op, lines = stage.anchor.op, chain.lines(number)
@@ -216,7 +216,7 @@ def code(chain: Chain, machine: Machine) -> Code:
         height, items = chain.text(stage.anchor.shape[axis]), chain.text(lines.items)
         calls.insert(0, {"arguments": arguments, "height": height, "per_line": items})
     images = dims.product(shape[:axis])
-    parts = dims.ceildiv(shape[axis], band) if machine.threads > 1 else 1
+    parts = dims.ceil_div(shape[axis], band) if machine.threads > 1 else 1
     if chain.overlaps:
         parts = -(-machine.threads // images) if isinstance(images, int) else machine.threads
     text = render(
@@ -226,7 +226,7 @@ def code(chain: Chain, machine: Machine) -> Code:
         band=band,
         parts=chain.text(parts),
         share=chain.text(
-            band if parts != 1 and not chain.overlaps else dims.ceildiv(shape[axis], parts)
+            band if parts != 1 and not chain.overlaps else dims.ceil_div(shape[axis], parts)
         ),
         own=chain.text(end),
     )

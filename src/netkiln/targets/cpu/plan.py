@@ -18,7 +18,7 @@ _SHARED_MODEL = 200_000
 
 
 def _share(code: Code) -> Dim:
-    return dims.ceildiv(code.scratch, memory.ALIGNMENT) * memory.ALIGNMENT
+    return dims.ceil_div(code.scratch, memory.ALIGNMENT) * memory.ALIGNMENT
 
 
 class Plan(plan.Plan[Code]):

@@ -98,7 +98,7 @@ def one_a_thread(frame: Frame, parts: Sequence[tuple[Sequence[Loop], str]]) -> F
         head = frame.text("if (item < ", trips(loops), ")")
         texts.append(braced(head, counters(frame, loops, "item"), body))
         most = dims.maximum(most, trips(loops))
-    return Form("\n".join(texts), frame.text(dims.ceildiv(most, THREADS)))
+    return Form("\n".join(texts), frame.text(dims.ceil_div(most, THREADS)))
 
 
 def in_teams(frame: Frame, loops: Sequence[Loop], lanes: int, apart: int, body: str) -> Form:
@@ -117,7 +117,7 @@ def in_teams(frame: Frame, loops: Sequence[Loop], lanes: int, apart: int, body: 
         counters(frame, loops, "item"),
         body,
     ]
-    blocks = dims.ceildiv(trips(loops), threads // lanes)
+    blocks = dims.ceil_div(trips(loops), threads // lanes)
     return Form("\n".join(texts), frame.text(blocks), threads)
 
 

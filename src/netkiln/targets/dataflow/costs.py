@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from netkiln.hardware.parts import Part, Resources
-from netkiln.targets.dataflow.streams import ceil_div, clog2
+from netkiln.ir.dims import ceil_div
+from netkiln.targets.dataflow.streams import clog2
 from netkiln.targets.dataflow.units import Style
 
 #: The depths and widths of half a BRAM36, which is one block of an ECP5.

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from netkiln.hardware import parts
 from netkiln.hardware.parts import Part, Resources
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.errors import OptionError
 from netkiln.targets.dataflow import costs, folding_file, plumbing
 from netkiln.targets.dataflow.costs import Prices
@@ -19,7 +20,7 @@ from netkiln.targets.dataflow.folding_file import Wishes
 from netkiln.targets.dataflow.layers import Fold, Layer
 from netkiln.targets.dataflow.lowering import Network, origin
 from netkiln.targets.dataflow.options import FoldingFile, Options
-from netkiln.targets.dataflow.streams import Stream, ceil_div
+from netkiln.targets.dataflow.streams import Stream
 from netkiln.targets.dataflow.units import Unit
 
 #: The widest AXI stream that a DMA engine offers.

@@ -11,8 +11,9 @@ import numpy as np
 from netkiln import ops
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir import dims
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.dataflow import costs
-from netkiln.targets.dataflow.streams import Stream, ceil_div, clog2, divisors
+from netkiln.targets.dataflow.streams import Stream, clog2, divisors
 from netkiln.targets.dataflow.units import Pace, Parameter, Ring, Style, Unit
 
 Pair = tuple[int, int]

@@ -14,9 +14,9 @@ import numpy as np
 
 from netkiln.hardware import packing, verilator
 from netkiln.ir import Array
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.errors import BuildError
 from netkiln.runtime import progress
-from netkiln.targets.dataflow.streams import ceil_div
 
 #: The second frame may still meet an empty pipeline, so an interval takes three to measure.
 _LEAST_FRAMES = 3

@@ -7,10 +7,7 @@ from functools import cache
 from math import isqrt, prod
 
 from netkiln.ir import Node, Range, dims
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+from netkiln.ir.dims import ceil_div
 
 
 def clog2(count: int) -> int:

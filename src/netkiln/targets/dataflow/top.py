@@ -12,10 +12,10 @@ from netkiln.codegen import c
 from netkiln.hardware import verilator
 from netkiln.hardware.images import hex_words
 from netkiln.hardware.packing import pack
+from netkiln.ir.dims import ceil_div
 from netkiln.runtime.templates import render, source
 from netkiln.targets.dataflow.design import Design, Instance, Wire
 from netkiln.targets.dataflow.layers import Layer
-from netkiln.targets.dataflow.streams import ceil_div
 from netkiln.targets.dataflow.units import Parameter, Weights
 
 TOP = "netkiln_dataflow"

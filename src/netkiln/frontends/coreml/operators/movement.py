@@ -36,7 +36,7 @@ def range_1d(end: Node, start: Node, step: Node) -> Node:
         count = math.ceil((last - first) / stride)
     else:
         (first,), (last,), (whole,) = known.sizes(start), known.sizes(end), known.integers(step)
-        count = dims.ceildiv((last - first) * (1 if whole > 0 else -1), abs(whole))
+        count = dims.ceil_div((last - first) * (1 if whole > 0 else -1), abs(whole))
     steps = build.cast(Iota(dims.maximum(count, 0))(), start.dtype)
     return build.add(build.mul(steps, stride), build.reshape(start, ()))
 

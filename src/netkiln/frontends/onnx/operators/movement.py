@@ -80,7 +80,7 @@ def split(
     whole, sizes = x.shape[build.axis_of(x, axis)], known.sizes(split)
     if not sizes:
         parts = num_outputs or outputs
-        most = dims.ceildiv(whole, parts)
+        most = dims.ceil_div(whole, parts)
         sizes = (*[most] * (parts - 1), whole - most * (parts - 1))
     left = whole - dims.total(sizes)
     expect(left == 0 or not isinstance(left, int), f"cannot split into {list(sizes)}", x)

@@ -24,7 +24,7 @@ def _scaled(x: Node, axis: int, scale: float, context: Context) -> Dim:
     if ratio.denominator > 1024:
         # Only float32 arithmetic tells which side of a whole number the product falls on.
         count = build.mul(build.cast(build.sizes([n], ()), FLOAT32), scale)
-        return context.measure(count, dims.ceildiv(n * math.ceil(scale * 1024 + 1), 1024))
+        return context.measure(count, dims.ceil_div(n * math.ceil(scale * 1024 + 1), 1024))
     return n * ratio.numerator // ratio.denominator
 
 

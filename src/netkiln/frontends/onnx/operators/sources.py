@@ -64,7 +64,7 @@ def range_(start: Node, limit: Node, delta: Node, *, stash_type: int = 1, contex
         count = math.ceil((last - first) / step)
     else:
         (first,), (last,), (step,) = known.sizes(start), known.sizes(limit), known.integers(delta)
-        count = dims.ceildiv(last - first if step > 0 else first - last, abs(step))
+        count = dims.ceil_div(last - first if step > 0 else first - last, abs(step))
     narrow = is_float(start.dtype) and start.dtype.itemsize < 4
     y = build.cast(Iota(dims.maximum(count, 0))(), FLOAT32 if narrow else start.dtype)
     y = y if step == 1 else build.mul(y, step)

@@ -98,7 +98,7 @@ class IntegerProduct(CpuOp):
 
         batches, batch = loops_over("b", problem.batches)
         panel, row = Loop.over("panel", count), indices.variable("row", rows)
-        loops = (*batches, Loop.over("block", dims.ceildiv(rows, block)), panel)
+        loops = (*batches, Loop.over("block", dims.ceil_div(rows, block)), panel)
         shape = tuple(loop.count for loop in loops)
         items, first = dims.product(shape), panel.index * tile.columns
         trip = indices.unflatten(indices.variable("item", items), shape)

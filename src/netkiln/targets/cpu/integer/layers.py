@@ -290,7 +290,7 @@ def _padded(x: Node, node: Node, fill: int, overrun: Dim) -> Node:
     after = before.copy()
     if isinstance(node.op, Conv) and x.rank > 2:
         before[1:-1], after[1:-1] = node.op.window.before, node.op.window.after
-        after[-2] += dims.ceildiv(overrun, x.shape[-1])
+        after[-2] += dims.ceil_div(overrun, x.shape[-1])
     else:
         after[-1] = overrun
     return build.pad(x, tuple(before), tuple(after), np.array(fill).astype(x.dtype))

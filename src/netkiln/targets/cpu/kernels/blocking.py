@@ -32,7 +32,7 @@ class _Passes:
 
     @property
     def count(self) -> Dim:
-        return dims.ceildiv(self.inner[0].end, self.length) if self.is_cut else 1
+        return dims.ceil_div(self.inner[0].end, self.length) if self.is_cut else 1
 
     @property
     def is_cut(self) -> bool:
@@ -88,7 +88,7 @@ def _block_tiles(problem: Problem, tile: Tile, machine: Machine, itemsize: int, 
     if not isinstance(rows, int):
         return tiles
     count = -(-rows // tile.rows)
-    panels = dims.estimate(*problem.batches, dims.ceildiv(problem.columns, tile.columns))
+    panels = dims.estimate(*problem.batches, dims.ceil_div(problem.columns, tile.columns))
     for_threads = -(-2 * machine.threads // panels) if machine.threads > 1 else 1
     return -(-count // max(-(-count // tiles), for_threads))
 
@@ -103,9 +103,9 @@ def code(frame: Frame, problem: Problem, tile: Tile, machine: Machine, band: Dim
     turns = _block_tiles(problem, tile, machine, itemsize, _WAITING_TILES * (passes.total != 1))
 
     batches, batch = loops_over("b", problem.batches)
-    panel = Loop.over("panel", dims.ceildiv(problem.columns, tile.columns))
+    panel = Loop.over("panel", dims.ceil_div(problem.columns, tile.columns))
     heights, block = tile.heights(rows), turns * tile.rows
-    loops = (*batches, Loop.over("block", dims.ceildiv(rows, block)), panel)
+    loops = (*batches, Loop.over("block", dims.ceil_div(rows, block)), panel)
     shape = tuple(loop.count for loop in loops)
     items = dims.product(shape)
     trip = indices.unflatten(indices.variable("item", items), shape)
@@ -153,7 +153,7 @@ def code(frame: Frame, problem: Problem, tile: Tile, machine: Machine, band: Dim
         if rows != 1 or weight_bytes > _LAST_CACHE:
             ahead, pace = f"weights + {_LEAD}", 4 * tile.columns
     elif band == 0 and passes.total == 1 and _rows_stream(frame, problem, machine):
-        share = dims.ceildiv(tile.rows * run, panel.count)
+        share = dims.ceil_div(tile.rows * run, panel.count)
         ahead = frame.text(row_address(tile.rows), " + ", panel.index * share)
         pace = -(-4 * tile.rows // dims.estimate(panel.count))
 

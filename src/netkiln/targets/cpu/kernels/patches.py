@@ -42,7 +42,7 @@ class Axis(Transform):
         return Axis(1, -(-size // stride), dilation if size > 1 else 1, stride, min(size, stride))
 
     def patches(self, size: Dim) -> Dim:
-        return dims.ceildiv(size, self.outputs * self.dilation) * self.dilation
+        return dims.ceil_div(size, self.outputs * self.dilation) * self.dilation
 
     def first(self, patch: Dim) -> Dim:
         return patch + patch // self.dilation * self.dilation * (self.outputs - 1)

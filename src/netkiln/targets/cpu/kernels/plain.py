@@ -64,7 +64,7 @@ def _blocked(nest: Nest, loop: Loop, size: int) -> tuple[list[Loop], Loop, Nest]
     """`loop` as a loop over blocks, if it needs one, and a loop within a block."""
     if dims.at_most(loop.end, size):
         return [], loop, nest
-    blocks = Loop.over(loop.name + "b", dims.ceildiv(loop.end, size))
+    blocks = Loop.over(loop.name + "b", dims.ceil_div(loop.end, size))
     end = dims.minimum(size, loop.end - blocks.index * size)
     within = replace(Loop.over(loop.name, size), end=end)
     return (

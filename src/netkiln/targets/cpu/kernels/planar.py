@@ -78,7 +78,7 @@ class Planar(CpuOp):
         x, values, offsets, starts = frame.anchor.inputs
         scheme, (images, filters, height, width) = self.scheme, self.shape
         down, across, lanes = scheme.down, scheme.across, scheme.lanes
-        grid = (images, dims.ceildiv(height, down.count), dims.ceildiv(width, across.count))
+        grid = (images, dims.ceil_div(height, down.count), dims.ceil_div(width, across.count))
         bands, names = dims.product(grid), ("image", "band_row", "band_column")
         image, row, column = (
             0 if n == 1 else indices.variable(name, n) for name, n in zip(names, grid, strict=True)

@@ -51,7 +51,7 @@ def cycles(node: Node, machine: Machine) -> float:
     problem = Problem.of(node)
     tile = tiles.choose_tile(problem, machine)
     depth = dims.estimate(problem.depth) / (2 if _is_paired(node, tile, machine) else 1)
-    panels = dims.estimate(*problem.batches, dims.ceildiv(problem.columns, tile.columns))
+    panels = dims.estimate(*problem.batches, dims.ceil_div(problem.columns, tile.columns))
     runs = dims.estimate(*problem.window.size[:-1]) if problem.window else 1
 
     def tile_cycles(rows: int) -> float:

@@ -62,7 +62,7 @@ class Rows(CpuOp):
         value = fill.value(frame.anchor.inputs[0], row + column)
         fill.lines.append(("row[", position, f"] = {value};"))
         drain.finish(row + column, "row[", position, "] * scale")
-        padded = dims.ceildiv(count, machine.lanes) * machine.lanes
+        padded = dims.ceil_div(count, machine.lanes) * machine.lanes
         block = max(min(_BLOCK_FLOATS // max(dims.estimate(padded), 1), _BLOCK_ROWS), 1)
         block = min(block, max(dims.estimate(items), 1))
         text = render(

@@ -101,7 +101,7 @@ class Skipping(CpuOp):
         window, shape = self.problem.window, self.result.shape
         if window is None or axis != 1 or len(shape) < 4:
             return None
-        items = dims.product(shape[2:-2]) * dims.ceildiv(shape[-2], self.tile.rows)
+        items = dims.product(shape[2:-2]) * dims.ceil_div(shape[-2], self.tile.rows)
         return Lines(items, window.strides[0], window.spans[0])
 
     def code(self, frame: Frame, machine: Machine) -> Code:
@@ -110,7 +110,7 @@ class Skipping(CpuOp):
         *outer, width = problem.rows if window else (dims.product(problem.rows),)
         filters = dims.estimate(problem.columns)
         group = min(_GROUP, -(-filters // tile.columns) * tile.columns)
-        loops, (*line, piece) = loops_over("i", (*outer, dims.ceildiv(width, tile.rows)))
+        loops, (*line, piece) = loops_over("i", (*outer, dims.ceil_div(width, tile.rows)))
 
         def pixel(name: str) -> indices.Index:
             at = indices.variable(name, width)

@@ -131,6 +131,6 @@ def pack(w: Node, problem: Problem, width: int) -> Node:
         w = build.transpose(w, (1, 0, 2))
     elif not problem.batches:
         w = build.reshape(w, w.shape[-2:])
-    panels, zeros = dims.ceildiv(problem.columns, width), (0,) * w.rank
+    panels, zeros = dims.ceil_div(problem.columns, width), (0,) * w.rank
     w = build.pad(w, zeros, (*zeros[1:], panels * width - problem.columns))
     return build.move_axis(build.reshape(w, (*w.shape[:-1], panels, width)), -2, -3)

@@ -80,7 +80,7 @@ class Turn(CpuOp):
         spans = {
             axis: _span(dims.estimate(shape[axis]), machine) for axis in (self.read, self.written)
         }
-        grid = tuple(dims.ceildiv(n, spans.get(axis, 1)) for axis, n in enumerate(shape))
+        grid = tuple(dims.ceil_div(n, spans.get(axis, 1)) for axis, n in enumerate(shape))
         loops, block = loops_over("i", grid)
         corner, starts = list(block), []
         for axis, span in spans.items():

@@ -193,7 +193,7 @@ class Winograd(CpuOp):
             "winograd.c.j2",
             **values,
             stretch=frame.text(stretch),
-            bands=frame.text(dims.ceildiv(stretch, band)),
+            bands=frame.text(dims.ceil_div(stretch, band)),
             position=[(name, frame.text(i)) for name, i in zip(names, place, strict=True)],
             taps=[(loop.name, loop.end) for loop in taps],
             channels=channels,
@@ -215,7 +215,7 @@ class Winograd(CpuOp):
         return Code(
             f"winograd F({down.outputs}x{across.outputs}) {tile.rows}x{tile.columns}",
             text,
-            stretches * dims.ceildiv(stretch, band) * scheme.parts,
+            stretches * dims.ceil_div(stretch, band) * scheme.parts,
             work // tile.lanes,
             2 * work,
             scratch=4 * (scheme.points * (inputs + products) + across.points * staged),

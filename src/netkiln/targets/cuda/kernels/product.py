@@ -125,8 +125,8 @@ class Product(CudaOp):
         return Code(kind, forms, flops, max(shares, default=0), {"tile": " or ".join(shown)})
 
     def _tiles(self, tile: Tile) -> Dim:
-        down = dims.ceildiv(dims.product(self.rows), tile.rows)
-        return down * dims.ceildiv(self.columns, tile.columns)
+        down = dims.ceil_div(dims.product(self.rows), tile.rows)
+        return down * dims.ceil_div(self.columns, tile.columns)
 
     def _form(self, frame: Frame, tile: Tile, splits: int) -> Form:
         blocks = frame.text(self._tiles(tile) * dims.product(self.batches))

@@ -45,7 +45,7 @@ class Rows(CudaOp):
         index = row + indices.unflatten(indices.variable("at", count), inner)
         typical = dims.estimate(count)
         lanes = cuda.power_of_two(min(max(typical // 4, min(typical, 32)), _MAX_LANES))
-        kept = min(-(-count // lanes), _MAX_KEPT) if isinstance(count, int) else _OPEN_KEPT
+        kept = min(dims.ceil_div(count, lanes), _MAX_KEPT) if isinstance(count, int) else _OPEN_KEPT
         load, finish = Block(frame), Block(frame)
         load.lines.append((f"return {load.value(frame.anchor.inputs[0], index)};",))
         finish.finish(index, "result")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.cuda.code import PROCESSORS
 
 #: No launch has more blocks than this that leave a share of a tile's sums.
@@ -52,7 +53,7 @@ class Tile:
         return 4 * self.rows * self.columns
 
     def steps(self, depth_bytes: int) -> int:
-        return -(-depth_bytes // (16 * self.chunks))
+        return ceil_div(depth_bytes, 16 * self.chunks)
 
 
 TILES = (
@@ -74,18 +75,18 @@ def choose(math: str, batches: int, rows: int, columns: int, depth_bytes: int) -
 
     def cycles(choice: tuple[Tile, int]) -> float:
         tile, splits = choice
-        blocks = batches * -(-rows // tile.rows) * -(-columns // tile.columns) * splits
+        blocks = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * splits
         steps = tile.steps(depth_bytes)
         if splits > 1 and (blocks > 2 * PROCESSORS or splits > steps):
             return float("inf")
-        load = -(-blocks // PROCESSORS)
-        rounds = -(-load // _RESIDENT_BLOCKS)
+        load = ceil_div(blocks, PROCESSORS)
+        rounds = ceil_div(load, _RESIDENT_BLOCKS)
         step = max(load * _step_cycles(math, tile), rounds * _LATENCY / (tile.stages - 1))
         ends = rounds * 2 * _LATENCY + load * tile.sum_bytes / _CACHE_RATE
         # A thread's share of the fused expression runs in series.
         ends += rounds * 12 * tile.rows * tile.columns / tile.threads
         meeting = (splits > 1) * (3 * _LATENCY + splits * tile.sum_bytes / _CACHE_RATE)
-        return step * -(-steps // splits) + ends + meeting
+        return step * ceil_div(steps, splits) + ends + meeting
 
     # Without tensor cores, the registers of a 64 x 64 warp would spill.
     tiles = [x for x in TILES if math not in _MULTIPLY_BYTES or x.warp_columns < 64]

@@ -44,7 +44,7 @@ def code(frame: Frame) -> Code:
     pixels = _PIXELS if plenty and dilation == 1 and stride < size else 1
 
     loops, (*where, run, group) = loops_over(
-        "i", (*outer, dims.ceildiv(across, pixels), channels // width)
+        "i", (*outer, dims.ceil_div(across, pixels), channels // width)
     )
     taps, tap = loops_over("w", window.size[:-1])
     column = indices.variable("column", (pixels - 1) * stride + size)

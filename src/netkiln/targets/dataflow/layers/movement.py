@@ -11,10 +11,11 @@ import numpy as np
 from netkiln.hardware.images import hex_words
 from netkiln.hardware.parts import Part
 from netkiln.ir import Array
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.dataflow import costs, plumbing
 from netkiln.targets.dataflow.layers.base import Fold, Layer
 from netkiln.targets.dataflow.plumbing import Sweep
-from netkiln.targets.dataflow.streams import Coding, Stream, ceil_div, clog2, divisors, shape_of
+from netkiln.targets.dataflow.streams import Coding, Stream, clog2, divisors, shape_of
 from netkiln.targets.dataflow.units import Pace, Parameter, Ring, Unit
 
 

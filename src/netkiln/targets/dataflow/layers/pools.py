@@ -9,10 +9,11 @@ from math import prod
 import numpy as np
 
 from netkiln.hardware.parts import Part
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.dataflow import costs, plumbing
 from netkiln.targets.dataflow.layers.base import Fold, Layer
 from netkiln.targets.dataflow.plumbing import Pair, Sweep
-from netkiln.targets.dataflow.streams import Coding, Stream, ceil_div, clog2, useful_lanes
+from netkiln.targets.dataflow.streams import Coding, Stream, clog2, useful_lanes
 from netkiln.targets.dataflow.units import Pace, Parameter, Unit
 
 

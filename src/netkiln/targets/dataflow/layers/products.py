@@ -11,10 +11,11 @@ import numpy as np
 
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir import Array, Range
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.dataflow import costs, plumbing
 from netkiln.targets.dataflow.layers.base import Fold, Layer
 from netkiln.targets.dataflow.plumbing import Pair, Sweep
-from netkiln.targets.dataflow.streams import Coding, Stream, ceil_div, clog2, divisors, useful_lanes
+from netkiln.targets.dataflow.streams import Coding, Stream, clog2, divisors, useful_lanes
 from netkiln.targets.dataflow.units import Pace, Parameter, Style, Unit, Weights
 
 #: The terms that one `nk_popcount` takes.
