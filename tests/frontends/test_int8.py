@@ -69,7 +69,9 @@ def test_a_static_model_becomes_integer_and_agrees(
         if maker.op_type.startswith("Q"):
             model.graph.output.add(name=maker.output[0])
     # The padded average pool ties often, so every quantiser's levels are compared, and may tie.
-    result = netkiln.verify(path, "reference", feed, expected=run_onnxruntime(model, feed))
+    saturates = (form, activations) == (QuantFormat.QOperator, "QUInt8")
+    expected = run_onnxruntime(model, feed, exact_bytes=saturates)
+    result = netkiln.verify(path, "reference", feed, expected=expected)
     assert result.ok, result.first_difference
 
 
@@ -92,7 +94,7 @@ def test_a_dynamic_lstm_agrees(tmp_path, per_channel):
     quantization.quantize_dynamic(model, path, per_channel=per_channel)
     assert "DynamicQuantizeLSTM" in [maker.op_type for maker in onnx.load(path).graph.node]
     program = netkiln.compile(path, "cpu" if per_channel else "reference")
-    assert_close(program.run(feed), run_onnxruntime(path, feed), 1e-3)
+    assert_close(program.run(feed), run_onnxruntime(path, feed, exact_bytes=True), 1e-3)
 
 
 @pytest.mark.parametrize("name", ["kws_int8_qdq", "kws_int8_qoperator"])
