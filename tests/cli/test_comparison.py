@@ -50,7 +50,7 @@ def test_names_unit_axes_and_a_pictures_scaling_are_no_difference(compare, image
 
 def test_a_changed_weight_fails_unless_the_tolerance_allows_it(compare):
     status, printed = compare(W * 1.01, flags=["--json"])
-    assert status == 1 and json.loads(printed)["rows"][0]["error"] == pytest.approx(0.01, rel=1e-2)
+    assert status == 1 and 0.005 < json.loads(printed)["rows"][0]["error"] < 0.01
     assert compare(W * 1.01, flags=["--tolerance", "0.02"])[0] == 0
 
 

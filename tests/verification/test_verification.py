@@ -59,6 +59,11 @@ def test_a_wrong_target_is_named_with_its_first_wrong_tensor(empty_cache, monkey
     [
         ([100.0, 0.009], [100.0, 0.0], True),
         ([100.0, 0.011], [100.0, 0.0], False),
+        ([-1e9, 1.00019, 1.0], [-1e9, 1.0, 1.0], True),
+        ([-1e9, 1.00021, 1.0], [-1e9, 1.0, 1.0], False),
+        ([-1.00009e9, 1.0, 1.0], [-1e9, 1.0, 1.0], True),
+        ([0.0, 0.0, 0.0, 2.0003], [0.0, 0.0, 0.0, 2.0], True),
+        ([3e38], [np.inf], False),
         ([np.nan, np.inf, 1.00001], [np.nan, np.inf, 1.0], True),
         ([np.inf, 2.0], [np.inf, 1.0], False),
         ([np.inf, 1.0], [-np.inf, 1.0], False),

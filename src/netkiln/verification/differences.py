@@ -49,7 +49,7 @@ class Ties:
 
 @dataclass(frozen=True)
 class Row:
-    """One stage. `error` is the worst output's, as a share of its largest reference value.
+    """One stage. `error` is that of its worst element, as `tolerances.compare` measures it.
 
     It may exceed the tolerance in a good row, if `ties` account for all of the excess.
     """

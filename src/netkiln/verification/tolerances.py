@@ -1,4 +1,4 @@
-"""The numerical contract: how far a result may lie from the reference."""
+"""The numerical contract: how far each element of a result may lie from the reference."""
 
 import math
 from typing import NamedTuple
@@ -10,15 +10,36 @@ from netkiln.ir.types import is_float
 
 
 class Distance(NamedTuple):
-    """The largest error as a share of the largest reference value, and where it is."""
+    """`error` is the worst element's, as a share of its own size plus the tensor's typical size.
+
+    `detail` describes the element that is furthest past its allowance.
+    """
 
     error: float
     ok: bool
     detail: str = ""
 
 
-def compare(actual: Array, expected: Array, allowed: float) -> Distance:
-    """Integers must be equal, and so must the places of NaN and of each infinity."""
+def typical_size(x: Array) -> float:
+    """The median of the finite magnitudes that are not zero."""
+    magnitudes = np.abs(x.astype(np.float64))
+    counted = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    return float(np.median(counted)) if counted.size else 0.0
+
+
+def sizes(x: Array) -> Array:
+    """What a tolerance is a share of: each element's own size plus the tensor's typical size."""
+    return np.asarray(np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0) + typical_size(x))
+
+
+def compare(
+    actual: Array, expected: Array, tolerance: float, margin: Array | float = 0.0
+) -> Distance:
+    """Judge each element by itself. A float may be off by `tolerance` of its `sizes`.
+
+    Integers must be equal, and so must the places of NaN and of each infinity. `margin` is a
+    further absolute allowance, for each element, where the model is ill-conditioned.
+    """
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         found, wanted = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
         return Distance(math.inf, False, f"is {found}, but should be {wanted}")
@@ -26,9 +47,16 @@ def compare(actual: Array, expected: Array, allowed: float) -> Distance:
     unequal = (actual != expected) & ~(np.isnan(got) & np.isnan(want))
     if not unequal.any():
         return Distance(0.0, True)
+    scale = sizes(expected)
     with np.errstate(all="ignore"):
-        gaps = np.where(unequal, np.nan_to_num(abs(got - want), nan=np.inf, posinf=np.inf), -1)
-        error = float(gaps.max() / np.max(abs(want), where=np.isfinite(want), initial=0))
-    at = np.unravel_index(gaps.argmax(), gaps.shape)
+        gaps = np.nan_to_num(abs(got - want), nan=np.inf, posinf=np.inf)
+        if is_float(expected.dtype):
+            allowed = np.maximum(tolerance * scale, margin)
+        else:  # Large integers may be equal as floats.
+            gaps, allowed = np.maximum(gaps, 1), np.asarray(margin)
+        errors = np.where(unequal, gaps / scale, 0)
+    wrong = unequal & (gaps > allowed)
+    worst = np.where(wrong if wrong.any() else unequal, errors, -1).argmax()
+    at = np.unravel_index(worst, expected.shape)
     detail = f"is {actual[at]!s} at {[int(i) for i in at]}, but should be {expected[at]!s}"
-    return Distance(error, is_float(expected.dtype) and error <= allowed, detail)
+    return Distance(float(errors.max()), not wrong.any(), detail)
