@@ -11,8 +11,9 @@ from PIL import Image
 
 from examples import train_shapes
 from tests.cli.test_commands import netkiln
+from tests.coreml_models import builder
 from tests.example import MODEL
-from tests.onnx_models import normal, one_operator, run_onnxruntime
+from tests.onnx_models import make_model, node, normal, one_operator, run_onnxruntime
 
 # ruff: noqa: F401, F811
 
@@ -81,6 +82,101 @@ def test_eval_reads_a_folder_of_pictures_for_each_class(netkiln):
     [scores] = run_onnxruntime(MODEL, {"image": pixels / np.float32(255)}).values()
     result = json.loads(netkiln("eval", MODEL, "set", "--divide", 255, "--json"))
     assert result["top_1"] == np.mean(scores.argmax(1) == labels)
+
+
+def classifying(*ending, **weights):
+    """Saves a model whose three scores are a picture's three pixels, and a set for it."""
+    nodes = [node("Flatten", ["x"], ["s"]), *(ending or [node("Identity", ["s"], ["y"])])]
+    onnx.save(make_model(nodes, {"x": [1, 1, 1, 3]}, weights=weights), "m.onnx")
+    classes = np.arange(12) % 3
+    return np.float32(np.eye(3)[classes] * 200 + [1, 2, 3]).reshape(-1, 1, 1, 3), classes
+
+
+def save_folders(x, names):
+    for i, (pixels, name) in enumerate(zip(x, names, strict=True)):
+        Path(f"set/{name}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(pixels[0])).save(f"set/{name}/{i}.png")
+
+
+ENDINGS = {
+    "scores": (),
+    "int64 scores": [node("Cast", ["s"], ["y"], to=onnx.TensorProto.INT64)],
+    "int32 scores": [node("Cast", ["s"], ["y"], to=onnx.TensorProto.INT32)],
+    "int32 class": [
+        node("ArgMax", ["s"], ["i"], axis=1),
+        node("Cast", ["i"], ["y"], to=onnx.TensorProto.INT32),
+    ],
+    "int32 ranking": [
+        node("TopK", ["s", "k"], ["v", "i"]),
+        node("Cast", ["i"], ["y"], to=onnx.TensorProto.INT32),
+    ],
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_eval_tells_scores_from_classes_whatever_their_type(netkiln, ending):
+    x, y = classifying(*ENDINGS[ending], k=[3])
+    np.savez("set.npz", x=x, y=y)
+    netkiln("build", "m.onnx", "--target", "reference")
+    assert "top-1: 100.00%" in netkiln("eval", "build/m", "set.npz")
+    np.savez("set.npz", x=x, y=y + 1)
+    assert "has the label 3" in netkiln("eval", "build/m", "set.npz", "--limit", 2, status=2)
+
+
+@pytest.mark.parametrize("options", [(), ("--top-k", 1), ("--top-k", 2), ("--limit", 2)])
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("123", "has the label 3, but output 'y' has classes 0 to 2"),
+        ("12 ", "seem to count from 1"),
+        (" bc", "has 2 classes, but output 'y' has classes 0 to 2"),
+    ],
+)
+def test_eval_refuses_folders_that_count_classes_otherwise(netkiln, names, message, options):
+    x, y = classifying()
+    kept = [i for i in range(len(y)) if names[y[i]] != " "]
+    save_folders(x[kept], [names[label] for label in y[kept]])
+    assert message in netkiln("eval", "m.onnx", "set", "--target", "reference", *options, status=2)
+
+
+def test_an_empty_folder_stands_for_a_class_with_no_pictures(netkiln):
+    x, y = classifying()
+    save_folders(x[y > 0], ["abc"[label] for label in y[y > 0]])
+    Path("set/a").mkdir()
+    assert "top-1: 100.00%" in netkiln("eval", "m.onnx", "set", "--target", "reference")
+
+
+@pytest.mark.parametrize("options", [(), ("--top-k", 1), ("--scores", "classLabel")])
+def test_a_classifiers_own_labels_name_the_folders(netkiln, options):
+    net = builder({"x": (3, 1, 1)}, mode="classifier")
+    net.set_pre_processing_parameters(["x"])
+    net.add_softmax("softmax", "x", "y")
+    net.set_class_labels(["red", "green", "blue"])
+    Path("m.mlmodel").write_bytes(net.spec.SerializeToString())
+    for color in ("red", "green", "blue"):
+        Path("set", color).mkdir(parents=True)
+        Image.new("RGB", (2, 2), color).save(f"set/{color}/0.png")
+    assert "top-1: 100.00%" in netkiln(
+        "eval", "m.mlmodel", "set", "--target", "reference", *options
+    )
+
+
+def test_run_names_the_file_of_each_result(netkiln):
+    x, _ = classifying()
+    save_folders(x[:2], ["b", "a"])
+    command = ["run", "m.onnx", "set", "--target", "reference"]
+    names, scores = ["set/a/1.png", "set/b/0.png"], [[1, 202, 3], [201, 2, 3]]
+    rows = [line.split(None, 1) for line in netkiln(*command).splitlines()[1:]]
+    assert [name for name, _ in rows] == names and "202." in rows[0][1]
+    assert json.loads(netkiln(*command, "--json"))["file"] == names
+    for suffix in ("csv", "npz", "npy"):
+        netkiln(*command, "-o", f"y.{suffix}")
+    assert Path("y.csv").read_text().split()[:2] == [
+        "file,y[0],y[1],y[2]",
+        f"{names[0]},1.0,202.0,3.0",
+    ]
+    assert np.load("y.npz")["file"].tolist() == names
+    assert np.load("y.npy")[:, 0].tolist() == scores
 
 
 def test_eval_never_holds_the_whole_set(netkiln):

@@ -53,6 +53,29 @@ def test_csv_as_it_is_saved(text):
     np.testing.assert_array_equal(read("x.csv", text)["x"], ROWS)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,b,c\n0,1,2\n1.5,2.5,3.5\n", [[0, 1, 2], [1.5, 2.5, 3.5]]),
+        ("a,b,c\n0,1,2\n3,4,5\n", [[0, 1, 2], [3, 4, 5]]),
+        ("a,b\n0,1\n1,0\n", [[0, 1], [1, 0]]),
+        ("x\n0\n1\n", [[0], [1]]),
+        ("colour,a,b\n#blue,1,2\nred,3,4\n#remark\n# 5,6\n", [[1, 2], [3, 4]]),
+        ("id,a,b\n7,1,2\n8,3,4\n", [[1, 2], [3, 4]]),
+        ("a,b,sample_id\n1,2,7\n3,4,8\n", [[1, 2], [3, 4]]),
+        ("user_id,item_id\n1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("Unnamed: 0,a,b\n0,1,2\n1,3,4\n", [[1, 2], [3, 4]]),
+        (",0,1\n0,1,2\n1,3,4\n", [[1, 2], [3, 4]]),
+        ("0,1,label\n1,2,0\n3,4,1\n", [[1, 2], [3, 4]]),
+        ("Readings\n1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ('x\n"1,5"\n"2,25"\n', [[1.5], [2.25]]),
+    ],
+)
+def test_no_sample_is_dropped_and_no_id_becomes_a_feature(text, expected):
+    inputs = {"features": taking("n", len(expected[0]))["x"]}
+    assert read("x.csv", text, inputs)["features"].tolist() == expected
+
+
 def test_csv_columns_go_to_the_inputs_that_they_name():
     inputs = {"age": TensorType(np.int64, (dims.size("n"),)), "x": taking("n")["x"]}
     feed = read("x.csv", "x,note,age\n0.5,hello,30\n1.5,,41\n", inputs)
@@ -75,6 +98,22 @@ def test_a_feature_may_be_headed_with_the_name_of_the_whole_input():
         ("x.csv", "1;2;1,200\n", "comma in '1,200' is ambiguous"),
         ("x.csv", "1;2;3\n4;5;1.200\n", "line 2, column 3: the point in '1.200' is ambiguous"),
         ("x.csv", "0,1,2\n3,4,5\n", "header or a sample"),
+        ("x.csv", "a,b,c\n#N/A,#N/A,#N/A\n1,2,3\n", "line 2, column 1: .* not '#N/A'"),
+        ("x.csv", "NA,NA,NA\n1,2,3\n", "line 1, column 1: .* not 'NA'"),
+        ("x.csv", "name,a,b,c\nbob,null,null,null\neve,1,2,3\n", "line 2, column 2"),
+        ("x.csv", "a,b,c\n5%,6%,7%\n1,2,3\n", "line 2, column 1: .* not '5%'"),
+        ("x.csv", "#1.5,2,3\n4,5,6\n", "line 1, column 1: .* not '#1.5'"),
+        ("x.csv", "id,a,b,c\n7,1,2,#N/A\n8,4,5,#N/A\n", "line 2, column 4: .* not '#N/A'"),
+        ("x.csv", "key,a,b,c\n7,1,2,NA\n8,4,5,NA\n", "line 2, column 4: .* not 'NA'"),
+        ("x.csv", "id,a,b,sex\n7,1,2,m\n8,4,5,f\n", "line 2, column 4: .* not 'm'"),
+        ("x.csv", "row_id,a,b,sex\n7,1,2,m\n8,4,5,f\n", "2 columns of features.*'row_id', 'sex'"),
+        ("x.csv", "id,a,b\n7,1,2\n8,4,5\n", "2 columns of features, but the model takes 3"),
+        ("x.csv", "x\n1,5\n2,25\n", "line 2 has 2 cells, but the header has 1"),
+        ("x.csv", "a,b\n1,5,2,25\n", "line 2 has 4 cells, but the header has 2"),
+        ("x.csv", "0,1\n1.5,2.5\n3.5,4.5\n", "line 1: 0, 1 may be pandas' header or a sample"),
+        ("x.csv", "0\n1.5\n3.5\n", "line 1: 0 may be pandas' header or a sample"),
+        ("x.csv", "x,x\n1,2\n", "two columns headed 'x'"),
+        ("x.json", '{"x": [1, 2, 3], "x": [4, 5, 6]}', "the key 'x' twice"),
         ("x.csv", "a,b,c\n", "no row of numbers"),
         ("x.json", "[[1, 2, 3], [4, 5]]", "lists differ in length"),
         ("x.json", "[[1, null, 3]]", "null where a number should be"),
@@ -166,6 +205,40 @@ def test_palettes_alpha_depth_and_rotation_give_the_picture_as_it_is_seen():
         )
 
 
+@pytest.mark.parametrize("name", ["x.pgm", "x.png", "x.tif"])
+def test_a_picture_of_16_bits_keeps_its_fractions(name):
+    levels = np.random.default_rng(1).integers(0, 1 << 16, (4, 6), np.uint16)
+    Image.fromarray(levels).save(name)
+    read = files.read_feed([name], taking(1, 4, 6))["x"]
+    np.testing.assert_allclose(read[0], levels / 65535 * 255, rtol=1e-6)
+    raw = files.read_feed([name], taking(3, 4, 6, dtype=np.uint8))["x"]
+    np.testing.assert_array_equal(raw, [np.rint(levels / 257)] * 3)
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(1 / 255, "f4"), (40.5, "f4"), (-300, "i4")])
+def test_a_float_or_32_bit_picture_keeps_its_numbers_or_is_refused(scale, dtype):
+    numbers = (PLANES[0] * np.float32(scale)).astype(dtype)
+    Image.fromarray(numbers).save("x.tif")
+    np.testing.assert_array_equal(files.read_feed(["x.tif"], taking(1, 4, 6))["x"], [numbers])
+    with pytest.raises(netkiln.Error, match=r"x\.tif holds numbers from .* whole pixels"):
+        files.read_feed(["x.tif"], taking(1, 4, 6, dtype=np.uint8))
+    with pytest.raises(netkiln.Error, match="whole pixels from 0 to 255"):
+        files.read_feed(["x.tif"], taking(1, 4, 6), Features({"x": Picture("L")}))
+
+
+@pytest.mark.parametrize("name", ["x.tif", "x.gif", "x.png", "x.webp"])
+def test_a_file_of_several_pictures_is_refused(name):
+    Image.fromarray(PIXELS).save(name, save_all=True, append_images=[Image.fromarray(~PIXELS)])
+    with pytest.raises(netkiln.Error, match="has 2 pages or frames"):
+        files.read_feed([name], taking(3, 4, 6))
+
+
+def test_a_cameras_second_image_is_ignored():
+    grey, black = Image.new("RGB", (6, 4), "grey"), Image.new("RGB", (6, 4))
+    grey.save("x.jpg", "MPO", save_all=True, append_images=[black])
+    assert (files.read_feed(["x.jpg"], taking(3, 4, 6))["x"] == 128).all()
+
+
 def test_a_damaged_picture_is_named():
     Path("x.jpg").write_text("not a picture")
     with pytest.raises(netkiln.Error, match=r"cannot read the picture x\.jpg"):
@@ -191,9 +264,9 @@ def test_an_image_output_is_written_as_a_picture():
 
 
 def gathered(found, size):
-    feeds, classes = zip(*found.batches(size), strict=True)
-    assert all(len(part) <= size for part in classes)
-    return np.concatenate([feed["x"] for feed in feeds]), np.concatenate(classes).tolist()
+    batches = [feed["x"] for feed in found.feeds(size)]
+    assert all(len(batch) <= size for batch in batches)
+    return np.concatenate(batches), found.classes.tolist()
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

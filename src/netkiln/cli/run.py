@@ -1,5 +1,6 @@
 """`netkiln run`."""
 
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -37,17 +38,19 @@ def command(
         given = files.read_files(inputs or [], program.inputs, features)
         feed, many = fitting.one_or_many(given, program.inputs)
     outputs = program.run_many(feed) if many else program.run(feed)
+    column = next(key for n in count() if (key := "file" + "_" * n) not in outputs)
+    named = {column: np.array(list(map(str, pictures))), **outputs} if pictures else outputs
     if output:
         rows = next((len(x) for x in feed.values() if x.ndim), None)
-        files.write_outputs(output, outputs, features, rows)
+        files.write_outputs(output, named if files.holds_many(output) else outputs, features, rows)
     if json:
-        show_json(files.as_lists(outputs, features))
+        show_json(files.as_lists(named, features))
         return
     classifier = features.classifier
-    if pictures and classifier and classifier.label in outputs:
-        show_table(
-            ("picture", "label"), list(zip(pictures, outputs[classifier.label], strict=True))
-        )
+    if pictures:
+        hidden = classifier.probabilities if classifier and classifier.label in outputs else None
+        shown = [name for name in named if name != hidden]
+        show_table(shown, zip(*(map(_cell, named[name]) for name in shown), strict=True))
         return
     for name, array in outputs.items():
         if classifier and name == classifier.probabilities and _is_scores(array, classifier):
@@ -60,6 +63,11 @@ def command(
             show(f"{printable(name)}: {kind}{list(array.shape)}")
             if not output:
                 show(np.array2string(array, 100, 6, threshold=100))
+
+
+def _cell(values: Array) -> str:
+    flat = np.ravel(values)
+    return str(flat[0]) if flat.size == 1 else np.array2string(flat, 1000, 6, threshold=20)
 
 
 def _is_scores(array: Array, classifier: Classifier) -> bool:

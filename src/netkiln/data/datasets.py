@@ -23,21 +23,17 @@ _SAMPLE_KEYS = ("x", "X", "x_test", "images", "data", "inputs", "arr_0")
 
 @dataclass(frozen=True)
 class LabelledSet:
-    """`classes` holds each sample's class, as an index into the model's scores."""
+    """`classes` holds each sample's class, as an index into the model's scores.
 
-    classes: Array
+    `class_count` is how many classes the model must have, if the set numbers them by position.
+    """
+
     feeds: _Feeds
+    classes: Array
+    class_count: int | None = None
 
     def __len__(self) -> int:
         return len(self.classes)
-
-    def batches(self, size: int) -> Iterator[tuple[dict[str, Array], Array]]:
-        """Feeds for `run_many` of up to `size` samples, each with its classes."""
-        start = 0
-        for feed in self.feeds(size):
-            end = start + len(next(iter(feed.values())))
-            yield feed, self.classes[start:end]
-            start = end
 
 
 def labelled(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
@@ -115,13 +111,13 @@ def _table(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
         name: _stack(name, fitting.rows(columns[key], inputs[name]), inputs[name], features)
         for name, key in keys.items()
     }
-    classes = _classes(path, columns[tables.LABEL], features)
+    classes, count = _classes(path, columns[tables.LABEL], features)
 
     def feeds(size: int) -> Iterator[dict[str, Array]]:
         for start in range(0, len(classes), size):
             yield {name: x[start : start + size] for name, x in feed.items()}
 
-    return LabelledSet(classes, feeds)
+    return LabelledSet(feeds, classes, count)
 
 
 def _archive(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
@@ -131,9 +127,8 @@ def _archive(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
         spare = [key for key in members if key not in keys.values()]
         if not (found := [key for key in files.LABEL_KEYS if key in spare]):
             raise InputError(f"{path} holds {files.listed(members)}, but no labels; call them 'y'")
-        classes = _classes(
-            path, np.lib.format.read_array(archive.open(members[found[0]])), features
-        )
+        labels = np.lib.format.read_array(archive.open(members[found[0]]))
+        classes, count = _classes(path, labels, features)
         for key in keys.values():
             shape, _, _ = _header(archive.open(members[key]))
             if shape[:1] != classes.shape:
@@ -147,7 +142,7 @@ def _archive(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
                     k: _stack(k, x, inputs[k], features) for k, x in zip(keys, arrays, strict=True)
                 }
 
-    return LabelledSet(classes, feeds)
+    return LabelledSet(feeds, classes, count)
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
@@ -170,23 +165,23 @@ def _slices(file: IO[bytes], size: int) -> Iterator[Array]:
             yield whole[start : start + size]
 
 
-def _classes(path: Path, labels: Array, features: Features) -> Array:
-    """Labels may be class numbers, one-hot rows, or a classifier's own labels."""
+def _classes(path: Path, labels: Array, features: Features) -> tuple[Array, int | None]:
+    """Labels may be class numbers, a classifier's own, or one-hot rows, whose width is given."""
     if labels.ndim == 0 or labels.size == 0:
         raise InputError(f"{path} holds no samples")
     rows = labels.reshape(len(labels), -1)
     if rows.shape[1] > 1 and rows.dtype.kind in "biuf" and ((rows != 0).sum(1) == 1).all():
-        return np.asarray(rows.argmax(1))
+        return np.asarray(rows.argmax(1)), rows.shape[1]
     own = features.classifier.labels if features.classifier else ()
     if rows.shape[1] == 1 and rows.dtype.kind in "US" and own:
-        return _indices(path, rows[:, 0].astype(str).tolist(), own)
+        return _indices(path, rows[:, 0].astype(str).tolist(), own), None
     if rows.shape[1] > 1 or rows.dtype.kind not in "biuf" or (rows % 1 != 0).any():
         kind = f"{labels.dtype.name}{list(labels.shape)}"
         raise InputError(f"the labels in {path} must be class numbers or one-hot rows, not {kind}")
     numbers = rows[:, 0].astype(np.int64)
-    return (
-        _indices(path, list(map(str, numbers)), own) if own and isinstance(own[0], int) else numbers
-    )
+    if own and isinstance(own[0], int):
+        return _indices(path, list(map(str, numbers)), own), None
+    return numbers, None
 
 
 def _indices(path: Path, names: Sequence[str], labels: Sequence[str | int]) -> Array:
@@ -206,14 +201,13 @@ def _folder(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
             f"{loose[0]} has no class: put each class's pictures in a folder of its own"
         )
     names = [file.relative_to(path).parts[0] for file in files]
+    feeds = _picture_feeds(files, inputs, features)
     if features.classifier:
-        classes = _indices(path, names, features.classifier.labels)
-    elif all(name.isdecimal() for name in names):
-        classes = np.array(list(map(int, names)))
-    else:
-        folders = sorted(x.name for x in path.iterdir() if x.is_dir() and _is_visible(x.name))
-        classes = np.searchsorted(folders, names)
-    return LabelledSet(classes, _picture_feeds(files, inputs, features))
+        return LabelledSet(feeds, _indices(path, names, features.classifier.labels))
+    if all(name.isdecimal() for name in names):
+        return LabelledSet(feeds, np.array(list(map(int, names))))
+    folders = sorted(x.name for x in path.iterdir() if x.is_dir() and _is_visible(x.name))
+    return LabelledSet(feeds, np.searchsorted(folders, names), len(folders))
 
 
 def _is_visible(name: str) -> bool:

@@ -6,6 +6,7 @@ import json
 import tokenize
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -137,10 +138,14 @@ def as_lists(outputs: Mapping[str, Array], features: Features = PLAIN) -> dict[s
     return lists
 
 
+def holds_many(path: Path) -> bool:
+    return path.suffix.lower() in (".npz", ".json", ".csv")
+
+
 def check_destination(path: Path, names: Collection[str]) -> None:
-    if (suffix := path.suffix.lower()) not in _DESTINATIONS:
+    if path.suffix.lower() not in _DESTINATIONS:
         raise OptionError(f"cannot write {path}: outputs go to {', '.join(_DESTINATIONS)}")
-    if suffix in (".npy", *fitting.PICTURE_SUFFIXES) and len(names) != 1:
+    if not holds_many(path) and len(names) != 1:
         raise OptionError(f"{path} holds one array, but the outputs are {listed(names)}; use .npz")
 
 
@@ -202,7 +207,7 @@ def _read_pb(path: Path) -> dict[str, Array]:
 
 def _read_json(path: Path, names: Collection[str]) -> dict[str, Array]:
     """Nested lists of numbers, or an object that holds them by input name."""
-    found = json.loads(path.read_bytes())
+    found = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     named = found if isinstance(found, dict) else {"": found}
     named = {key: value for key, value in named.items() if key in names} or named
     arrays = {}
@@ -216,6 +221,12 @@ def _read_json(path: Path, names: Collection[str]) -> dict[str, Array]:
         whole = all(isinstance(cell, int) for cell in cells.flat)
         arrays[name] = cells.astype(np.int64 if whole else np.float64)
     return arrays
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it has the key {repeated[0]!r} twice")
+    return dict(pairs)
 
 
 def _write_picture(path: Path, outputs: Mapping[str, Array], features: Features) -> None:

@@ -1,6 +1,7 @@
 """Fitting what a file holds to a model's input. Elements are regrouped, but never reordered."""
 
 from collections.abc import Mapping
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -13,23 +14,16 @@ from netkiln.ir.feeds import fits
 from netkiln.ir.types import BOOL, is_float, is_integer
 
 PICTURE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
 )
 
 
 def picture(path: Path, name: str, wanted: TensorType, features: Features) -> Array:
     """Pixels from 0 to 255. A model that declares no picture takes RGB or grey, by its shape."""
-    from netkiln.runtime.pictures import pixels
+    from netkiln.runtime import pictures
 
+    pixels = partial(pictures.pixels, dtype=wanted.dtype, any_range=name not in features.pictures)
     shape = wanted.shape if len(wanted.shape) != 2 else (1, *wanted.shape)
     if len(wanted.shape) == 2 and isinstance(shape[2], int) and dims.bounds(shape[1])[0] <= 1:
         # A row of features has no height and width to stretch a picture to.

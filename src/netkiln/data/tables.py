@@ -17,8 +17,13 @@ LABEL = "label"
 _LABEL_HEADINGS = (LABEL, "target")
 _Row = tuple[int, list[str]]
 _COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
-#: A line that starts with a spreadsheet's error, such as #N/A or #DIV/0!, is a sample.
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
+#: What spreadsheets, R and databases write in place of a number.
+_MISSING = re.compile(r"#N/A|#[A-Z/0]+[!?]|<?NA>?|[Nn]/[Aa]|NULL|null|None|\?")
+#: Such as $1,200 or 15%.
+_DECORATED = re.compile(r"\W*\d[\d.,]*\W*")
+#: pandas heads its row numbers with nothing, and with "Unnamed: 0" after a round trip.
+_ROW_NUMBERS = re.compile(r"|id|unnamed: [\d.]+", re.IGNORECASE)
+_IDENTIFIER = re.compile(r".*[\W_]id|idx|index", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 
 
@@ -30,11 +35,19 @@ def read(path: Path, names: Collection[str], features: int = 0) -> dict[str, Arr
     """
     text = path.read_text(encoding="utf-8-sig")
     delimiter = _delimiter(text)
-    header, rows = _split(path, _rows(text, delimiter), names)
+    header, rows = _split(path, _rows(text, delimiter), names, features)
     label = _label_column(header, names)
     labels = {} if label is None else {LABEL: _labels(rows, label)}
-    columns = _feature_columns(header, rows, label)
+    columns = _feature_columns(header, rows, label, features)
     by_name = names and set(names) <= set(header) and not 1 < len(columns) == features
+    if by_name and (twice := [name for name in names if header.count(name) > 1]):
+        raise InputError(f"{path} has two columns headed {twice[0]!r}")
+    if not by_name and len(columns) < features <= len(header):
+        others = (repr(x) for i, x in enumerate(header) if i not in columns)
+        raise InputError(
+            f"{path} has {len(columns)} columns of features, but the model takes {features}; "
+            f"these hold ids, words or labels: {', '.join(others)}"
+        )
     groups = {name: [header.index(name)] for name in names} if by_name else {"": columns}
     if delimiter == ";":
         _refuse_thousands_points(path, rows, [i for group in groups.values() for i in group])
@@ -42,14 +55,29 @@ def read(path: Path, names: Collection[str], features: int = 0) -> dict[str, Arr
     return labels | {name: x[:, 0] for name, x in tables.items()} if by_name else tables | labels
 
 
-def _split(path: Path, rows: list[_Row], names: Collection[str]) -> tuple[list[str], list[_Row]]:
+def _split(
+    path: Path, rows: list[_Row], names: Collection[str], features: int
+) -> tuple[list[str], list[_Row]]:
     """The headings, and the rows of samples."""
     start = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
     if start is None:
         raise InputError(f"{path} has no row of numbers")
-    if _numbers_its_columns(path, rows[start:]):
-        start += 1
-    return _header(rows[:start], names), rows[start:]
+    header, rows = _header(rows[:start], names), rows[start:]
+    line, widest = max(rows, key=lambda row: _width(row[1]))
+    if len(header) < (width := _width(widest)):
+        if header and width != features and (len(header) > 1 or width == 2):
+            raise InputError(
+                f"{path}, line {line} has {width} cells, but the header has {len(header)}; "
+                "head every column, and write decimals with a point"
+            )
+        header = []
+    if _width(header) < min(width, 2) and _numbers_its_columns(path, rows):
+        return rows[0][1], rows[1:]
+    return header, rows
+
+
+def _width(cells: list[str]) -> int:
+    return max((i + 1 for i, cell in enumerate(cells) if cell), default=0)
 
 
 def _label_column(header: list[str], names: Collection[str]) -> int | None:
@@ -57,12 +85,27 @@ def _label_column(header: list[str], names: Collection[str]) -> int | None:
     return next(found, None) if len(header) > 1 else None
 
 
-def _feature_columns(header: list[str], rows: list[_Row], label: int | None) -> list[int]:
-    # pandas writes its row numbers first, under an empty heading.
-    numbered = header[:1] == [""] and len(header) == len(rows[0][1])
+def _feature_columns(
+    header: list[str], rows: list[_Row], label: int | None, features: int
+) -> list[int]:
+    """Names, notes and identifiers are left out, unless the model needs every column."""
+    headings = dict(enumerate(header))
     width = max(len(header), *(len(cells) for _, cells in rows))
-    others = (i for i in range(numbered, width) if i != label)
-    return [i for i in others if _is_feature(header[i : i + 1], rows, i)]
+    columns = [i for i in range(width) if i != label and (headings.get(i) or _cells(rows, i))]
+    if len(columns) > 1 and header and _ROW_NUMBERS.fullmatch(header[columns[0]]):
+        del columns[0]
+    if len(columns) in (1, features):
+        return columns
+    return [i for i in columns if not headings.get(i) or _is_feature(headings[i], _cells(rows, i))]
+
+
+def _cells(rows: list[_Row], column: int) -> list[str]:
+    return [cell for _, row in rows for cell in row[column : column + 1] if cell]
+
+
+def _is_feature(heading: str, cells: list[str]) -> bool:
+    words = len(cells) > 0 and not any(_is_data([x]) or re.match(r"\W*\d", x) for x in cells)
+    return not (words or _ROW_NUMBERS.fullmatch(heading) or _IDENTIFIER.fullmatch(heading))
 
 
 def _header(above: list[_Row], names: Collection[str]) -> list[str]:
@@ -88,15 +131,6 @@ def _labels(rows: list[_Row], column: int) -> Array:
     return np.array(cells if None in numbers else numbers)
 
 
-def _is_feature(heading: list[str], rows: list[_Row], column: int) -> bool:
-    """Not the blank beyond a table's edge, and not a column of words, such as names or notes."""
-    cells = [cell for _, row in rows for cell in row[column : column + 1] if cell]
-    if not cells:
-        return any(heading)
-    words = all(_number(x) is None and not any(map(str.isdigit, x)) for x in cells)
-    return not (words and any(heading) and len(rows) > 1)
-
-
 def write(columns: Mapping[str, Array]) -> bytes:
     """Each array has a leading axis of samples, and gives a column for each of its elements."""
     flat = {name: array.reshape(len(array), array[:1].size) for name, array in columns.items()}
@@ -109,7 +143,7 @@ def write(columns: Mapping[str, Array]) -> bytes:
     )
     for parts in zip(*flat.values(), strict=True):
         writer.writerow(_inert(x) if isinstance(x, str) else str(x) for part in parts for x in part)
-    return text.getvalue().encode()
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _inert(text: str) -> str:
@@ -119,7 +153,9 @@ def _inert(text: str) -> str:
 
 def _delimiter(text: str) -> str:
     """As in the last line of numbers, since a title or a comment may hold any mark."""
-    lines = (line for line in reversed(text.splitlines()) if not _COMMENT.match(line))
+    lines = (
+        line for line in reversed(text.splitlines()) if not _is_comment(re.split("[\t;|,]", line))
+    )
     last = next((line for line in lines if any(map(str.isdigit, line))), "")
     return next((mark for mark in "\t;|," if mark in last.strip()), " ")
 
@@ -128,7 +164,12 @@ def _rows(text: str, delimiter: str) -> list[_Row]:
     """The rows that hold anything, with their line numbers."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [(line, cells) for line, cells in rows if any(cells) and not _COMMENT.match(cells[0])]
+    return [(line, cells) for line, cells in rows if any(cells) and not _is_comment(cells)]
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """`#blue,1,2` and `#N/A` are samples."""
+    return cells[0].startswith("#") and (not cells[0][1:2].strip("# ") or not _is_data(cells))
 
 
 def _number(cell: str) -> float | None:
@@ -140,18 +181,23 @@ def _number(cell: str) -> float | None:
 
 
 def _is_data(cells: list[str]) -> bool:
-    return any(_number(cell) is not None for cell in cells)
+    """Whether a row is a sample, if perhaps a faulty one, and no title or header."""
+    filled = [cell for cell in cells if cell]
+    decorated = len(filled) > 1 and all(map(_DECORATED.fullmatch, filled))
+    return decorated or any(_number(x) is not None or _MISSING.fullmatch(x) for x in filled)
 
 
 def _numbers_its_columns(path: Path, rows: list[_Row]) -> bool:
     """Whether the first row is the 0, 1, 2, ... that pandas gives to columns with no names."""
     (line, first), *rest = rows
-    counted = first[1:] if first[0] == "" else first
-    if len(counted) < 3 or not rest or counted != [str(i) for i in range(len(counted))]:
+    counted = [x for x in first if x and x.lower() not in _LABEL_HEADINGS]
+    if not rest or counted != [str(i) for i in range(len(counted))]:
         return False
-    if first[0] and all(cell.lstrip("-").isdigit() for _, cells in rest for cell in cells):
+    plausible = len(counted) < 3 or all(x.lstrip("-").isdigit() for _, row in rest for x in row)
+    if len(counted) == _width(first) and plausible:
         raise InputError(
-            f"{path}, line {line}: 0, 1, 2... may be a header or a sample; name the columns"
+            f"{path}, line {line}: {', '.join(counted[:3])} may be pandas' header or a sample; "
+            "put a row that names the columns in its place, or above it"
         )
     return True
 

@@ -20,9 +20,11 @@ from netkiln.driver.executable import Executable
 from netkiln.driver.partition import Partition, partition, with_fixed_sizes
 from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import Pins, sizes_seen
-from netkiln.ir import Graph
+from netkiln.ir import Graph, Node, walk
 from netkiln.ir.errors import InputError, UnsupportedError
 from netkiln.ir.files import as_path
+from netkiln.ir.types import is_integer
+from netkiln.ops import TopK
 from netkiln.ops.quantized import scales_at_run_time
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.passes.streamline import float_layers, is_quantized
@@ -107,10 +109,17 @@ class Job:
         else:
             build = self._compile(graph)
         about = {"model": graph.name, "target": self.target, "tolerance": self.tolerance}
+        about["rankings"] = [name for name, y in self.graph.outputs.items() if _is_ranking(y)]
         files = {**build.files, outline.PATH: json.dumps(outline.of(self.graph, graph)).encode()}
         build = replace(build, files=files, report={**about, **notes, **build.report})
         inputs, outputs = hardware_build.signature(graph)
         return folder.assemble(build, self.target, inputs, outputs, self.graph.features)
+
+
+def _is_ranking(y: Node) -> bool:
+    """Whether `y` holds the positions of the best scores, or the labels at those positions."""
+    integers = walk([y], lambda node: not is_integer(node.dtype))
+    return any(isinstance(x.op, TopK) and x.type.size == y.type.size for x in integers)
 
 
 @memoize

@@ -30,7 +30,10 @@ class Default:
 
 @dataclass(frozen=True)
 class Classifier:
-    """The output `label` holds an index into `labels`, and `probabilities` one score for each."""
+    """The output `label` holds an index into `labels`, and `probabilities` one score for each.
+
+    Either name is empty if the model has no such output.
+    """
 
     label: str
     probabilities: str

@@ -110,5 +110,6 @@ def _with_top_k(graph: Graph, count: Any) -> Graph:
     scores = replace(scores, name=f"{name}:scores") if scores.inputs else scores
     best = TopK(int(count), len(shape) - 1)(build.reshape(scores, shape))
     outputs = {name: replace(best, name=name, sources=(Source("top_k", "option"),))}
-    features = replace(graph.features, classifier=None)
+    labels_only = classifier and replace(classifier, label="", probabilities="")
+    features = replace(graph.features, classifier=labels_only)
     return Graph(graph.inputs, outputs, graph.conditions, graph.name, features, graph.measures)

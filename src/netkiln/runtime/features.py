@@ -89,7 +89,8 @@ def _pixels(name: str, value: Any, features: Features, wanted: TensorType, many:
         if sources and all(map(pictures.is_picture, sources)):
             if many and sources[0] is value:
                 raise InputError(f"input {name!r} takes a list of pictures, one a sample")
-            each = [pictures.pixels(x, features.pictures[name], wanted.shape[-2:]) for x in sources]
+            picture, space = features.pictures[name], wanted.shape[-2:]
+            each = [pictures.pixels(x, picture, space, wanted.dtype) for x in sources]
             value = each if many else each[0]
     array = as_array(name, value)
     if array.ndim == 2 + many and dims.at_most(wanted.shape[0], 1):

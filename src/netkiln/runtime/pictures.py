@@ -6,27 +6,40 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from netkiln.ir import Array, Dim, Shape
+from netkiln.ir import Array, Dim, DType, Shape
 from netkiln.ir.errors import InputError
 from netkiln.ir.features import Picture
+from netkiln.ir.types import is_float
+
+_STEPS_IN_A_BYTE = 65535 // 255
 
 
 def is_picture(value: Any) -> bool:
     return isinstance(value, Image.Image | str | PathLike)
 
 
-def pixels(source: Any, picture: Picture, space: Shape) -> Array:
-    """A Pillow image or a file as uint8 `[channels, height, width]`, upright and opaque.
+def pixels(
+    source: Any, picture: Picture, space: Shape, dtype: DType, any_range: bool = False
+) -> Array:
+    """A Pillow image or a file as `[channels, height, width]`, upright and opaque.
 
     It is stretched to `space`, whose open sizes keep the picture's own, within their limits.
+    Pixels run from 0 to 255, in float32 if they have fractions that `dtype` can hold. Float and
+    32-bit pictures have no fixed range. With `any_range` their numbers are kept as they are.
     """
-    image = _opaque(_opened(source)).convert("L" if picture.colors == "L" else "RGB")
+    image = _decoded(source, "L" if picture.colors == "L" else "RGB")
+    if image.mode == "F" and not (any_range and is_float(dtype)):
+        if not np.isin(values := np.asarray(image), range(256)).all():
+            found = f"{source} holds numbers from {values.min():g} to {values.max():g}"
+            raise InputError(f"{found}, but the model takes whole pixels from 0 to 255")
+    elif image.mode == "I":
+        image = Image.fromarray(np.asarray(image, np.float32) / _STEPS_IN_A_BYTE)
     height = _side(image.height, space[0], picture.limits[:2])
     width = _side(image.width, space[1], picture.limits[2:])
-    planes: Array = np.atleast_3d(
-        np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-    )
-    return planes.transpose(2, 0, 1)[:: -1 if picture.colors == "BGR" else 1]
+    rows = np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)))
+    rows = np.broadcast_to(rows, (height, width, len(picture.colors)))
+    planes: Array = rows.transpose(2, 0, 1)[:: -1 if picture.colors == "BGR" else 1]
+    return planes if is_float(dtype) else np.rint(planes).astype(np.uint8)
 
 
 def image_of(planes: Array, colors: str) -> Image.Image:
@@ -36,24 +49,30 @@ def image_of(planes: Array, colors: str) -> Image.Image:
     return Image.fromarray(rows[..., 0] if colors == "L" else rows)
 
 
-def _opened(source: Any) -> Image.Image:
+def _decoded(source: Any, mode: str) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
-            return ImageOps.exif_transpose(source)
+            return _converted(source, mode)
         with Image.open(source) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            # A camera's JPEG (MPO) may carry a preview or a depth map after the picture itself.
+            if (count := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":
+                raise InputError(f"{source} has {count} pages or frames; save each as a file")
+            return _converted(image, mode)
+    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the picture {source}: {cause}") from None
 
 
-def _opaque(image: Image.Image) -> Image.Image:
-    """Eight bits a channel, with white behind whatever is transparent."""
-    if image.mode.startswith("I;16"):
-        return Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    if not image.has_transparency_data:
-        return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+def _converted(image: Image.Image, mode: str) -> Image.Image:
+    """`image` upright: as "I" if it has 16 bits, as "F" if more, else on white and in `mode`."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
+        mode = "I"
+    elif image.mode in ("I", "F"):
+        mode = "F"
+    image = ImageOps.exif_transpose(image)
+    if image.has_transparency_data and mode != "I":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)
 
 
 def _side(own: int, wanted: Dim, limits: tuple[int, ...]) -> int:
