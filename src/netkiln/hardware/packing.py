@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.ir.dims import ceil_div
-
 
 def pack(values: Any, bits: int, bipolar: bool = False) -> np.ndarray[Any, Any]:
     """Integers `[..., lanes]` as uint8 `[..., bytes]`, in two's complement."""
@@ -29,7 +27,7 @@ def unpack(
     """The inverse of `pack`: uint8 `[..., bytes]` as int64 `[..., lanes]`."""
     spread = np.unpackbits(data, -1, lanes * bits, "little").reshape(*data.shape[:-1], lanes, bits)
     raw = np.zeros((*spread.shape[:-1], _container(bits)), np.uint8)
-    raw[..., : ceil_div(bits, 8)] = np.packbits(spread, -1, "little")
+    raw[..., : (bits + 7) // 8] = np.packbits(spread, -1, "little")
     codes = raw.view(f"<u{raw.shape[-1]}")[..., 0].astype(np.int64)
     if bipolar:
         return 2 * codes - 1
