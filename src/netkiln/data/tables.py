@@ -15,6 +15,7 @@ from netkiln.ir.errors import InputError
 LABEL = "label"
 
 _LABEL_HEADINGS = (LABEL, "target")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 _Row = tuple[int, list[str]]
 _COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 #: What spreadsheets, R and databases write in place of a number.
@@ -63,6 +64,11 @@ def _split(
     if start is None:
         raise InputError(f"{path} has no row of numbers")
     header, rows = _header(rows[:start], names), rows[start:]
+    if (
+        len(rows) > 1
+        and (last := next(filter(None, rows[-1][1]))).rstrip(":").lower() in _SUMMARIES
+    ):
+        raise InputError(f"{path}, line {rows[-1][0]}: {last!r} heads a summary; remove that row")
     line, widest = max(rows, key=lambda row: _width(row[1]))
     if len(header) < (width := _width(widest)):
         if header and width != features and (len(header) > 1 or width == 2):
