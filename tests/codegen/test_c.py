@@ -67,9 +67,10 @@ def call(library, name, operands, target):
 
 def assert_same(actual, expected, message, steps=0):
     if is_float(expected.dtype):
-        allowed = steps * float(ml_dtypes.finfo(expected.dtype).eps)
+        limits = ml_dtypes.finfo(expected.dtype)
+        allowed = steps * float(limits.eps), steps * float(limits.smallest_subnormal)
         actual, expected = actual.astype(float), expected.astype(float)
-        np.testing.assert_allclose(actual, expected, allowed, 1e-37 * steps, err_msg=message)
+        np.testing.assert_allclose(actual, expected, *allowed, err_msg=message)
     else:
         assert actual.tolist() == expected.tolist(), message
 
@@ -98,9 +99,8 @@ def test_every_function_means_what_it_does_in_numpy(compiled, dtype):
 
 def test_literal_operands_change_no_result(compiled):
     x = values(FLOAT32)
-    cases = list(
-        itertools.product(["min", "max", "pow", "sub"], [-2, 0, 2, 3, np.inf, np.nan], [1, -1])
-    )
+    literals = [-2, -0.5, 0, 0.5, 2, 3, np.inf, np.nan]
+    cases = list(itertools.product(["min", "max", "pow", "sub"], literals, [1, -1]))
     text = "".join(
         loop(i, [FLOAT32], FLOAT32, c.function(f, FLOAT32, ["x0", c.literal(k, FLOAT32)][::order]))
         for i, (f, k, order) in enumerate(cases)
@@ -167,13 +167,13 @@ def test_literals_are_exact(compiled):
 def test_fast_functions_are_within_a_few_units_in_the_last_place(compiled, name):
     rng = np.random.default_rng(0)
     every_scale = np.frombuffer(rng.bytes(200_000), FLOAT32)
-    x = np.concatenate(
-        [every_scale, rng.normal(0, 3, 50_000), rng.uniform(-90, 90, 50_000)], dtype="f4"
-    )
+    ordinary, underflowing = rng.normal(0, 3, 50_000), rng.uniform(-110, 110, 50_000)
+    x = np.concatenate([every_scale, ordinary, underflowing, values(FLOAT32)], dtype="f4")
     text = loop(name, [FLOAT32], FLOAT32, c.function(name, FLOAT32, ["x0"]))
     actual = call(compiled(text, "-O3", "-march=native"), name, [x], FLOAT32)
     expected = FUNCTIONS[name].numpy(x.astype(float)).astype(FLOAT32)
     assert_same(actual, expected, name, steps=5)
+    assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
     if name in ("tanh", "erf"):
         assert np.nanmax(abs(actual)) == 1 == abs(actual[abs(x) > 9]).min()
 

@@ -127,6 +127,8 @@ def _float_function(name: str, dtype: DType, operands: Sequence[str]) -> str:
         return f"nk_at_{'most' if name == 'min' else 'least'}{suffix}({x}, {bound})"
     if name == "pow" and b in (literal(2, dtype), literal(3, dtype)):
         return f"nk_mul{suffix}({' * '.join([a] * (int(b[0]) - 1))}, {a})"
+    if name == "pow" and b in ("0.5f", "(-0.5f)"):
+        return f"nk_pow_halff({a})" if b == "0.5f" else f"(1.0f / nk_pow_halff({a}))"
     ours = name in _OURS or (suffix and name in _VECTORISED)
     callee = f"nk_{name}" if ours else _LIBM_NAMES.get(name, name)
     return f"{callee}{suffix}({', '.join(operands)})"

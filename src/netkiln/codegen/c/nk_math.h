@@ -72,28 +72,42 @@ NK_FLOAT_FUNCTIONS(double, )
 
 /* The polynomials below are minimax fits for relative error. */
 
-/* e^x = 2^(n-1) * 2e^r. Results below 1.7e-38 are 0, so no denormal ever slows a softmax. */
-NK_INLINE float nk_expf(float x) {
-    const float shifter = 0x1.8p23f + 126; /* adding it leaves n + 126 in the low bits */
-    float t = nk_at_leastf(nk_at_mostf(x, 89.0f), -87.5f);
-    float shifted = t * 1.44269504f + shifter;
+/* e^(x/2) / 2^shift, as 2^(n - shift) * e^(r/2). It is 0 where n - shift is -127. */
+NK_INLINE float nk_half_expf(float x, int shift) {
+    const float shifter = 0x1.8p23f + (127 - shift); /* leaves an exponent in the low bits */
+    float shifted = x * 0.721347520f + shifter;
     float n = shifted - shifter;
-    float r = t - n * 0.693359375f + n * 2.12194440e-4f;
-    float p = 0.016580567f * r + 0.0837962f;
-    p = (((p * r + 0.33335274f) * r + 0.99998295f) * r + 1.9999994f) * r + 2.0f;
+    float r = x - n * 1.38671875f + n * 4.24388880e-4f;
+    float p = (2.5906967e-4f * r + 0.0026186495f) * r + 0.02083455f;
+    p = ((p * r + 0.12499786f) * r + 0.49999985f) * r + 1.0f;
     return p * nk_from_bits(nk_bits(shifted) << 23);
 }
 
-NK_INLINE float nk_sigmoidf(float x) { return 1.0f / (1.0f + nk_expf(-x)); }
+/* Squaring overflows and underflows as e^x does. A masked score gives 0 times 0, which unlike an
+   underflow is fast on every processor. */
+NK_INLINE float nk_expf(float x) {
+    float root = nk_half_expf(nk_at_leastf(nk_at_mostf(x, 89.0f), -176.0f), 0);
+    return nk_mulf(root, root);
+}
+
+/* Both sides of 1 / (1 + e^-x) are scaled, so that e^-x stays finite for denormal results. */
+NK_INLINE float nk_sigmoidf(float x) {
+    float root = nk_half_expf(nk_at_leastf(nk_at_mostf(-x, 106.0f), -20.0f), 12);
+    return 0x1p-24f / (0x1p-24f + root * root);
+}
 NK_INLINE double nk_sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
-/* x = 2^n * (1 + r), with 1 + r between the square roots of 1/2 and 2. */
-NK_INLINE float nk_logf(float x) {
+/* The m of x = 2^n * m that lies between the square roots of 1/2 and 2, for a finite x > 0. */
+NK_INLINE float nk_significand(float x, float *n) {
     const uint32_t root_half = 0x3f3504f3;
     int denormal = x < 0x1p-126f;
     uint32_t offset = nk_bits(x * (denormal ? 0x1p23f : 1.0f)) - root_half;
-    float n = (float)((int32_t)offset >> 23) - (denormal ? 23.0f : 0.0f);
-    float r = nk_from_bits((offset & 0x7fffff) + root_half) - 1.0f;
+    *n = (float)((int32_t)offset >> 23) - (denormal ? 23.0f : 0.0f);
+    return nk_from_bits((offset & 0x7fffff) + root_half);
+}
+
+NK_INLINE float nk_logf(float x) {
+    float n, r = nk_significand(x, &n) - 1.0f;
     float p = ((-0.100801386f * r + 0.16180123f) * r - 0.17243673f) * r + 0.19906932f;
     p = (((p * r - 0.24971202f) * r + 0.33334714f) * r - 0.5000032f) * r * r + r;
     float special = x == 0 ? -INFINITY : x < 0 ? NAN : x;
@@ -102,10 +116,10 @@ NK_INLINE float nk_logf(float x) {
 
 /* Taylor's series near 0, where e^x - 1 would cancel. */
 NK_INLINE float nk_expm1f(float x) {
-    float p = ((x * (1.0f / 362880) + 1.0f / 40320) * x + 1.0f / 5040) * x + 1.0f / 720;
-    p = ((((p * x + 1.0f / 120) * x + 1.0f / 24) * x + 1.0f / 6) * x + 0.5f) * x + 1.0f;
-    float far = nk_expf(x) - 1.0f;
-    return fabsf(x) < 0.75f ? x * p : far;
+    float p = ((x * (1.0f / 3628800) + 1.0f / 362880) * x + 1.0f / 40320) * x + 1.0f / 5040;
+    p = (((p * x + 1.0f / 720) * x + 1.0f / 120) * x + 1.0f / 24) * x + 1.0f / 6;
+    float near = x * ((p * x + 0.5f) * x + 1.0f), far = nk_expf(x) - 1.0f;
+    return fabsf(x) < 1.125f ? near : far;
 }
 
 /* The second term puts back what rounding 1 + x lost. */
@@ -149,15 +163,11 @@ NK_INLINE float nk_cosf(float x) {
     return nk_within_one(nk_sine_of_turns(0.25 - fabs(nk_turns(x))));
 }
 
-/* 2^(y log2 x) for a finite x > 0, by series in double precision, so that exact powers stay exact.
-   x is split as in nk_logf. */
+/* 2^(y log2 x) for a finite x > 0, by series in double precision, to keep exact powers exact. */
 NK_INLINE float nk_positive_powf(float x, float y) {
-    const uint32_t root_half = 0x3f3504f3;
     const double shifter = 0x1.8p52 + 1023;
-    int denormal = x < 0x1p-126f;
-    uint32_t offset = nk_bits(x * (denormal ? 0x1p23f : 1.0f)) - root_half;
-    float n = (float)((int32_t)offset >> 23) - (denormal ? 23.0f : 0.0f);
-    double m = nk_from_bits((offset & 0x7fffff) + root_half), t = (m - 1) / (m + 1), s = t * t;
+    float n;
+    double m = nk_significand(x, &n), t = (m - 1) / (m + 1), s = t * t;
     double p = ((((s * (1.0 / 11) + 1.0 / 9) * s + 1.0 / 7) * s + 1.0 / 5) * s + 1.0 / 3) * s + 1;
     double z = nk_at_least(nk_at_most(y * (n + 2.8853900817779268 * t * p), 130.0), -160.0);
     double scale = z + shifter, r = (z - (scale - shifter)) * 0.6931471805599453;
@@ -178,6 +188,9 @@ NK_INLINE float nk_powf(float x, float y) {
     return (x < 0) & finite & !whole ? NAN : odd ? copysignf(size, x) : size;
 }
 #endif
+
+/* x^0.5, which differs from the square root at -0 and at minus infinity. */
+NK_INLINE float nk_pow_halff(float x) { return x == -INFINITY ? INFINITY : fabsf(sqrtf(x)); }
 
 /* Taylor's series around the nearest of 0, 45 and 90 degrees. */
 NK_INLINE float nk_atanf(float x) {
