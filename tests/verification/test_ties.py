@@ -61,7 +61,7 @@ def test_ties_pass_and_are_counted():
 
 def test_many_samples_and_a_top_k_are_judged_together():
     feed = {"x": random_feed(tying_model())["x"][:, None]}
-    result = netkiln.verify(tying_model(1), "reference", feed, top_k=4)
+    result = netkiln.verify(tying_model(1), "cpu", feed, top_k=4)
     assert result.ok and result.rows[-1].ties.samples == 50
 
 
@@ -73,10 +73,10 @@ def test_a_stage_that_is_one_step_off_is_no_tie(empty_cache, monkeypatch):
 
 
 def test_a_target_must_repeat_the_integers(empty_cache, monkeypatch):
-    target = targets.find("reference")
+    target = targets.find("cpu")
     sound = target.compile
     monkeypatch.setattr(target, "compile", lambda g, options: sound(off_by_one(g), options))
-    assert netkiln.verify(tying_model(), "reference").first_difference.stage == "reference"
+    assert netkiln.verify(tying_model(), "cpu").first_difference.stage == "cpu"
 
 
 def test_expected_outputs_and_named_tensors_are_checked():

@@ -43,7 +43,7 @@ def test_a_wrong_stage_is_named_with_its_first_wrong_tensor(empty_cache, monkeyp
     first = result.first_difference
     assert not result.ok
     assert (first.stage, first.tensor) == ("buggy", "shifted") and "Sub" in first.node
-    assert [row.stage for row in result.rows if not row.ok] == ["buggy", "reference"]
+    assert [row.stage for row in result.rows if not row.ok] == ["buggy"]
 
 
 def test_a_wrong_target_is_named_with_its_first_wrong_tensor(empty_cache, monkeypatch):

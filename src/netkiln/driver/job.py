@@ -80,7 +80,8 @@ class Job:
             for name, graph in stages:
                 if name == "streamline" and is_quantized(self.graph):
                     notes["float_layers"] = float_layers(graph)
-            return graph
+            # The reference is what the rewrites are judged by, so it runs none of them.
+            return self.graph if self.target == "reference" else graph
 
         parts = memoize(lambda: partition(last(), self.target, notes.get("float_layers")))
 

@@ -26,8 +26,13 @@ class Function:
     is_test: bool = False
 
 
+def as_double(x: Array) -> Array:
+    """Floats in double precision, in which an operator is computed before its one rounding."""
+    return x.astype(np.float64, copy=False) if is_float(x.dtype) else x
+
+
 def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.astype(np.float64).flat), np.float64).reshape(x.shape)
+    return np.fromiter(map(math.erf, x.flat), np.float64).reshape(x.shape)
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -119,7 +124,10 @@ class Map(Op):
 
     def evaluate(self, *inputs: Array) -> Array:
         function = FUNCTIONS[self.function]
-        return np.asarray(function.numpy(*inputs), BOOL if function.is_test else inputs[-1].dtype)
+        # NumPy's arithmetic is correctly rounded in every type, but its other functions are not.
+        inexact = function.domain == "float" or self.function == "pow"
+        result = function.numpy(*(map(as_double, inputs) if inexact else inputs))
+        return np.asarray(result, BOOL if function.is_test else inputs[-1].dtype)
 
 
 @dataclass(frozen=True)

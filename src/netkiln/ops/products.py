@@ -17,9 +17,9 @@ from netkiln.ir import Array, Dim, DType, Node, Op, Range, Shape, TensorType, co
 from netkiln.ir.conditions import Condition
 from netkiln.ir.sources import Constant
 from netkiln.ir.types import INT32, INT64, is_float, is_integer
-from netkiln.ops.elementwise import FUNCTIONS
+from netkiln.ops.elementwise import FUNCTIONS, as_double
 from netkiln.ops.movement import Pad
-from netkiln.ops.reductions import combined_range, identity, widened
+from netkiln.ops.reductions import combined_range, identity
 from netkiln.ops.shapes import broadcast_shapes, broadcasts, expect
 
 
@@ -106,7 +106,7 @@ def _product_type(x: Node, w: Node, shape: Shape, terms: Dim, padded: bool) -> T
 def _summable(a: Array, b: Array) -> tuple[Array, Array]:
     """The operands in a type that BLAS multiplies, where that loses nothing."""
     if is_float(a.dtype):
-        return widened(a), widened(b)
+        return as_double(a), as_double(b)
     exact = np.float64 if a.itemsize + b.itemsize <= 4 else INT64
     return a.astype(exact), b.astype(exact)
 
@@ -193,7 +193,7 @@ class Pool(Op):
         return self.window.requires(inputs[0])
 
     def evaluate(self, *inputs: Array) -> Array:
-        x = widened(inputs[0])
+        x = as_double(inputs[0])
         result = start = identity(self.combine, x.dtype)
         for _, seen in self.window.taps(x, start):
             result = FUNCTIONS[self.combine].numpy(result, seen)

@@ -8,8 +8,8 @@ import numpy as np
 
 from netkiln.ir import Array, Dim, DType, Node, Op, Range, TensorType, conditions, dims
 from netkiln.ir.conditions import Condition
-from netkiln.ir.types import BOOL, FLOAT32, INT64, is_float
-from netkiln.ops.elementwise import FUNCTIONS
+from netkiln.ir.types import BOOL, INT64, is_float
+from netkiln.ops.elementwise import FUNCTIONS, as_double
 from netkiln.ops.shapes import expect, expect_axis, replaced
 
 Combine: TypeAlias = Literal["add", "mul", "min", "max"]
@@ -38,11 +38,6 @@ def combined_range(combine: Combine, x: Node, count: Dim) -> Range | None:
     return values if least > 0 else None
 
 
-def widened(x: Array) -> Array:
-    """Narrow floats accumulate in float32."""
-    return x.astype(FLOAT32) if is_float(x.dtype) and x.itemsize < 4 else x
-
-
 @dataclass(frozen=True)
 class Reduce(Op):
     combine: Combine
@@ -59,6 +54,8 @@ class Reduce(Op):
 
     def evaluate(self, *inputs: Array) -> Array:
         (x,) = inputs
+        if all(x.shape[axis] == 1 for axis in self.axes):
+            return x  # Even a lone -0 stays as it is.
         function: Any = FUNCTIONS[self.combine].numpy
         wide = np.dtype(np.float64) if is_float(x.dtype) else x.dtype
         start = identity(self.combine, wide)
@@ -84,7 +81,7 @@ class ArgReduce(Op):
 
     def evaluate(self, *inputs: Array) -> Array:
         function = np.argmin if self.combine == "min" else np.argmax
-        return np.asarray(function(widened(inputs[0]), self.axis, keepdims=True), INT64)
+        return np.asarray(function(as_double(inputs[0]), self.axis, keepdims=True), INT64)
 
 
 @dataclass(frozen=True)
@@ -101,7 +98,7 @@ class Cumulative(Op):
 
     def evaluate(self, *inputs: Array) -> Array:
         function: Any = FUNCTIONS[self.combine].numpy
-        return np.asarray(function.accumulate(widened(inputs[0]), self.axis), inputs[0].dtype)
+        return np.asarray(function.accumulate(as_double(inputs[0]), self.axis), inputs[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,7 @@ class TopK(Op):
         yield conditions.at_most(self.count, inputs[0].shape[self.axis], "k must fit the axis")
 
     def evaluate(self, *inputs: Array) -> Array:
-        x = widened(inputs[0])
+        x = as_double(inputs[0])
         if self.largest:
             backward = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
             order = x.shape[self.axis] - 1 - np.flip(backward, self.axis)

@@ -137,7 +137,7 @@ def _target_row(job: Job, actual: Sequence[Tensors], truth: Judge, before: Row, 
     def inside(feed: Tensors) -> Tensors:
         return exposed().runner.run(feed)
 
-    if not is_quantized(job.graph):
+    if job.target == "reference" or not is_quantized(job.graph):
         return truth.row(job.target, actual, lambda feed: _in_model_order(inside(feed)))
     row = last.row(job.target, actual, inside)
     pairs = zip(actual, truth.outputs, strict=True)

@@ -6,6 +6,7 @@ import pytest
 import netkiln
 from benchmarks.models import CASES, model_path
 from benchmarks.quantized_models import int8_path
+from netkiln import passes, reference
 from tests.onnx_models import assert_close, normal, run_onnxruntime
 from tests.targets.accel.float_networks import TYPES, quantised_network
 
@@ -45,7 +46,7 @@ def test_odd_networks_in_each_form_of_onnx_runtimes_quantiser(seed, tmp_path):
     feed = quantised_network(seed, path := tmp_path / "net.onnx")
     program = netkiln.compile(path, "accel")
     outputs = program.run(feed)
-    assert_close(outputs, netkiln.compile(path, "reference").run(feed), 0)
+    assert_close(outputs, reference.run(passes.optimize(netkiln.read(path)), feed), 0)
     expected = run_onnxruntime(path, feed, exact_bytes=TYPES[seed % 3] == ("QUInt8", "QInt8"))
     assert_close(outputs, expected, 2e-2)  # A tie may move a level.
     ends = {"QuantizeLinear", "DequantizeLinear", "Pad"}
