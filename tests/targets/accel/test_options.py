@@ -7,7 +7,9 @@ import pytest
 
 import netkiln
 from netkiln import reference
-from tests.onnx_models import assert_close
+from netkiln.hardware import parts
+from tests.layers import two_layers
+from tests.onnx_models import assert_close, normal, run_onnxruntime
 
 VTA = {
     "TARGET": "pynq",
@@ -134,3 +136,31 @@ def test_the_search_beats_tiles_too_small_to_be_busy_or_too_large_to_overlap(gra
 def test_an_impossible_tiling_is_refused(graph, tiling, message):
     with pytest.raises(netkiln.Error, match=message):
         netkiln.compile(graph, "accel", tiling=tiling)
+
+
+@pytest.mark.parametrize("part", ["xc7z010", "xc7a35t", "xc7z020", "ecp5-85f"])
+def test_the_core_is_chosen_to_fit_the_part(part):
+    program = netkiln.compile(two_layers(), "accel", part=part)
+    offered = parts.find(part).resources.as_dict()
+    assert all(used <= offered[kind] for kind, used in program.report["resources"].items())
+    assert program.report["config"]["block"] == (16 if part == "xc7z020" else 8)
+    feed = {"x": normal(1, 16)}
+    assert_close(program.run(feed), run_onnxruntime(two_layers(), feed), 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"part": "xc7z010", "config": {"block": 16}}, "does not fit the xc7z010: .*152 DSP of 80"),
+        ({"config": {"part": "xc7z020", "block": 32}}, "does not fit the xc7z020"),
+        ({"part": "ecp5-25f"}, "does not fit the ecp5-25f"),
+    ],
+)
+def test_a_core_that_cannot_fit_its_part_is_refused(options, message):
+    with pytest.raises(netkiln.Error, match=message):
+        netkiln.compile(two_layers(), "accel", **options)
+
+
+def test_a_large_core_with_no_part_gets_one_that_holds_it():
+    report = netkiln.compile(two_layers(), "accel", config={"paired": False}).report
+    assert (report["part"], report["config"]["block"]) == ("xczu3eg", 16)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from itertools import product
 from typing import Any
 
 from netkiln.hardware import parts
@@ -52,8 +54,6 @@ class Config:
     @staticmethod
     def of(given: Mapping[str, Any]) -> Config:
         """The core with these settings, and for the rest the defaults that suit its block."""
-        if any(str(key).startswith("LOG_") for key in given):
-            given = _from_vta(given)
         valid = [one.name for one in fields(Config)]
         for key in given:
             if key not in valid:
@@ -77,6 +77,29 @@ class Config:
             "clock_mhz": 100,
         }
         return Config(**{**defaults, **given})
+
+    @staticmethod
+    def fitted(given: Mapping[str, Any]) -> Config:
+        """The largest core with these settings that fits their part, or else a part for it."""
+        usual = Config.of(given)
+        if usual.fits:
+            return usual
+        if "part" in given:
+            blocks = (block for block in reversed(_BLOCKS) if block <= usual.block)
+            cores = (core for block in blocks for core in _shrunk({"block": block, **given}))
+        else:
+            cores = (replace(usual, part=k) for k, x in parts.PARTS.items() if x.family == "xcup")
+        if found := next((core for core in cores if core.fits), None):
+            return found
+        excess = usual.resources.excess(parts.find(usual.part).resources)
+        raise OptionError(
+            f"the core does not fit the {usual.part}: it takes {excess}, and no smaller one with "
+            "the given settings fits either. Choose a larger part, or give fewer settings"
+        )
+
+    @property
+    def fits(self) -> bool:
+        return self.resources.fits(parts.find(self.part).resources)
 
     def __post_init__(self) -> None:
         widths = [bits for bits in (32, 64, 128, 256) if bits <= 8 * self.block]
@@ -138,18 +161,29 @@ class Config:
     @property
     def resources(self) -> Resources:
         """Fitted to Yosys's counts for an xc7z020 and an ECP5. A block RAM has 72 bits at most."""
-        block, share = self.block, 2 if self.paired else 1
+        block, is_ecp5 = self.block, parts.find(self.part).family == "ecp5"
+        # A pair of products is too wide for one of an ECP5's multipliers.
+        share = 2 if self.paired and not is_ecp5 else 1
         narrowest = {"weight": block * block, "input": 2 * block}
         narrowest |= dict.fromkeys(("acc", "scale", "rescale"), 4 * block)
         rams = sum(max(self.bytes(name) / 4096, narrowest.get(name, block) / 8) for name in BUFFERS)
         # An ECP5 has smaller LUTs, and no registers that Yosys puts into its multipliers.
-        luts, registers = (1.9, 1.45) if parts.find(self.part).family == "ecp5" else (1, 1)
+        luts, registers = (1.9, 1.45) if is_ecp5 else (1, 1)
         return Resources(
             lut=luts * (1900 + 370 * block + 25 * block * block),
             ff=registers * (1900 + 445 * block + 25 * block * block),
             bram36=rams,
             dsp=(block * block + 12 * block // isa.PHASES) // share,
         )
+
+
+def _shrunk(given: Mapping[str, Any]) -> Iterator[Config]:
+    """The cores with these settings, as their other buffers halve."""
+    for share, paired in product((1, 2, 4, 8), (False, True)):
+        with suppress(OptionError):
+            whole = Config.of({"paired": paired, **given})
+            sizes = {f"{name}_bytes": whole.bytes(name) // share for name in BUFFERS}
+            yield Config.of({"paired": paired, **sizes, **given})
 
 
 def _entry_bytes(buffer: str, block: int) -> int:
@@ -166,6 +200,11 @@ def _most(buffer: str, block: int) -> int:
     kind = isa.Store if buffer in ("scale", "rescale", "skip") else isa.Gemm
     unit = {"input": 1, "uop": isa.UOP_BYTES}.get(buffer, _entry_bytes(buffer, block))
     return min(loaded, (isa.largest(kind, "origin" if buffer == "input" else buffer) + 1) * unit)
+
+
+def settings_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A configuration file's settings, in netkiln's terms."""
+    return _from_vta(given) if any(str(key).startswith("LOG_") for key in given) else dict(given)
 
 
 def _from_vta(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from netkiln.ir.errors import OptionError
-from netkiln.targets.accel.config import Config
+from netkiln.targets.accel.config import Config, settings_of
 
 _SIMULATORS = ("model", "rtl")
 _TILE_SIZES = ("rows", "columns", "filters", "channels")
@@ -51,11 +51,9 @@ class Options:
             object.__setattr__(self, "trace", str(Path(self.trace).absolute()))
         if self.trace or self.stall:
             object.__setattr__(self, "simulator", "rtl")
-        config = self.config
-        if not isinstance(config, Config):
-            config = _parsed("config", config, Config.of)
-        wishes = {"part": self.part, "clock_mhz": self.clock_mhz}
-        config = replace(config, **{k: x for k, x in wishes.items() if x is not None})
+        wishes = {k: x for k in ("part", "clock_mhz") if (x := getattr(self, k)) is not None}
+        given = asdict(self.config) if isinstance(self.config, Config) else self.config
+        config = _parsed("config", given, lambda found: Config.fitted(settings_of(found) | wishes))
         object.__setattr__(self, "config", config)
         object.__setattr__(self, "part", config.part)
         object.__setattr__(self, "tiling", _parsed("tiling", self.tiling, _tilings))
@@ -66,6 +64,8 @@ def _parsed(option: str, given: Any, parse: Callable[[Mapping[str, Any]], Any]) 
     try:
         return parse(_read(given) if is_file else _object(given))
     except OptionError as error:
+        if given is None:
+            raise
         where = f"{option} {given}" if is_file else option
         raise OptionError(f"{where}: {error}") from None
 
