@@ -54,4 +54,6 @@ def command(
         show_json(found)
         return
     show_table(*tradeoffs.table(found))
+    if limit := tradeoffs.host_limit(found):
+        show(f"\n{limit}")
     show(f"\nThe plot is {output / 'explore.html'}. To build point N:\n  {building}")

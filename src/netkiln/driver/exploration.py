@@ -47,7 +47,8 @@ def explore(
     for row in rows:
         rivals = (other["share"] for other in rows if other["cycles"] <= row["cycles"])
         row["efficient"] = min(rivals) >= row["share"]
-    about = {"model": job.graph.name, "target": target, "part": part.name}
+    about: dict[str, Any] = {"model": job.graph.name, "target": target, "part": part.name}
+    about["host_seconds"] = parts.host_seconds
     return about | {"available": part.resources.as_dict(), "points": rows}
 
 

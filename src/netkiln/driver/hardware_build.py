@@ -43,6 +43,7 @@ def compile(parts: Partition, name: str, options: Any) -> Build:
         "predicted": summed(core.report["predicted"] for core in cores),
         "host_nodes": list(parts.reasons),
         "host_reasons": parts.reasons,
+        "host_seconds": parts.host_seconds,
     }
     recipe = {**cores[0].recipe, "steps": steps, "results": parts.outputs}
     for_board, wiring = board.export(recipe)

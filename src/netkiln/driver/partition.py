@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from math import prod
 
 from netkiln import ops
 from netkiln.driver import targets
@@ -14,6 +13,9 @@ from netkiln.ir.errors import UnsupportedError
 from netkiln.ir.types import is_float
 
 _REASONS_SHOWN = 3
+#: Multiply-adds, and other results, that the cpu target computes a second. They give the times of
+#: five float networks, from MNIST to YOLOX, on one AMD Zen core to within a factor of two.
+_HOST_PRODUCTS, _HOST_ELEMENTS = 45e9, 8e9
 _SCALING = [ops.Map(function) for function in ("add", "sub", "mul", "div")]
 _QUANTIZE = "Add a quantiser there, or run `netkiln quantize` first."
 _RAW_BYTES = "If the input is made from raw bytes, give `divide`, `mean` or `std`."
@@ -41,6 +43,15 @@ class Partition:
     @property
     def cores(self) -> list[Graph]:
         return [segment.graph for segment in self.segments if not segment.on_host]
+
+    @property
+    def host_seconds(self) -> float:
+        """A rough estimate of what the host's segments take for a frame, on one desktop core."""
+        hosts = (segment.graph for segment in self.segments if segment.on_host)
+        nodes = [node for host in hosts for graph in host.nested() for node in graph.nodes]
+        computed = (node for node in nodes if node.inputs and not node.op.is_view)
+        elements = sum(dims.estimate(*node.shape) for node in computed)
+        return _multiplications(nodes) / _HOST_PRODUCTS + elements / _HOST_ELEMENTS
 
 
 def with_fixed_sizes(graph: Graph, target: str) -> Graph:
@@ -232,7 +243,7 @@ def _multiplications(nodes: Iterable[Node]) -> int:
     def count(node: Node) -> int:
         x, weights = node.inputs
         terms = weights.shape[:-1] if isinstance(node.op, ops.Conv) else x.shape[-1:]
-        return prod(dims.static((*node.shape, *terms)))
+        return dims.estimate(*node.shape, *terms)
 
     return sum(map(count, filter(_is_product, nodes)))
 

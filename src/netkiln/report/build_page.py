@@ -83,18 +83,22 @@ def figures(report: Mapping[str, Any], seconds: Sequence[float] = ()) -> list[tu
     if seconds:
         found.append(("Time", duration(sum(seconds)), "in the kernels, as measured"))
     predicted, measured = report.get("predicted", {}), report.get("measured", {})
-    counted, hertz = predicted | measured, report.get("clock_mhz", 0) * 1e6
+    counted, hertz = predicted | measured, report["clock_mhz"] * 1e6 if predicted else 0
 
     def origin(key: str) -> str:
         return f"in simulation; {predicted[key]:,} predicted" if key in measured else "predicted"
 
     if key := next((k for k in ("interval_cycles", "cycles") if counted.get(k)), None):
-        rate = hertz / counted[key]
-        remark = f"{counted[key]:,} cycles a frame, {origin(key)}"
-        found.append(("Throughput", f"{rate:,.{int(rate < 100)}f} frames/s", remark))
+        core, host = counted[key] / hertz, report.get("host_seconds", 0)
+        if host:
+            remark = f"the whole model, with roughly {duration(host)} a frame on a desktop host"
+            found.append(("Throughput", frame_rate(core + host), remark))
+        title = "Hardware alone" if host or report.get("host_nodes") else "Throughput"
+        found.append((title, frame_rate(core), f"{counted[key]:,} cycles a frame, {origin(key)}"))
     if cycles := counted.get("latency_cycles"):
         remark = f"{cycles:,} cycles, {origin('latency_cycles')}"
-        found.append(("Latency", duration(cycles / hertz), remark))
+        title = "Hardware latency" if report.get("host_seconds") else "Latency"
+        found.append((title, duration(cycles / hertz), remark))
     if moved := counted.get("dram_bytes"):
         found.append(("DRAM traffic", size(moved), "for each frame"))
     if "weight_bytes" in report:
@@ -102,6 +106,10 @@ def figures(report: Mapping[str, Any], seconds: Sequence[float] = ()) -> list[tu
         rest = "that grows with the open sizes" if workspace is None else f"of {size(workspace)}"
         found.append(("Weights", size(report["weight_bytes"]), f"with a workspace {rest}"))
     return found
+
+
+def frame_rate(seconds: float) -> str:
+    return f"{1 / seconds:,.{int(seconds > 0.01)}f} frames/s"
 
 
 def usage(report: Mapping[str, Any]) -> list[tuple[str, float, float, float]]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from netkiln.report import pages
+from netkiln.report.build_page import frame_rate
 
 
 def table(found: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
@@ -26,6 +27,13 @@ def table(found: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
     return [*headings, f">of {found['part']}", ""], rows
 
 
+def host_limit(found: Mapping[str, Any]) -> str:
+    if not (seconds := found["host_seconds"]):
+        return ""
+    limit = f"The host's share holds the whole model to roughly {frame_rate(seconds)}."
+    return f"{limit} These figures are for the hardware alone."
+
+
 def page(found: Mapping[str, Any], command: str) -> str:
     """`command` is the one that builds a point."""
     headings, rows = table(found)
@@ -37,7 +45,9 @@ def page(found: Mapping[str, Any], command: str) -> str:
         near = bool(limit) and limit <= 4 * max(used)
         plots.append((kind, _Axis(used + [limit] * near), limit if near else None))
     values = {"headings": headings, "rows": rows, "rates": rates, "plots": plots}
-    return pages.render("tradeoffs.html.j2", **found, **values, command=command)
+    return pages.render(
+        "tradeoffs.html.j2", **found, **values, command=command, note=host_limit(found)
+    )
 
 
 def _kinds(found: Mapping[str, Any]) -> list[str]:
