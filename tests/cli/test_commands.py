@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from netkiln.cli.main import COMMANDS, main
 from tests.api.test_program import TWO_WAYS
 from tests.example import MODEL, assert_right, pictures
 from tests.layers import two_layers
-from tests.onnx_models import make_model, node
+from tests.onnx_models import make_model, node, normal
 from tests.verification.test_verification import CHAIN, swap_subtraction
 
 
@@ -202,3 +203,28 @@ def test_inspect_shows_what_a_target_makes_of_a_model(netkiln):
     found = json.loads(netkiln("inspect", "int8.onnx", "--target", "dataflow", "--json"))
     assert found["predicted"]["interval_cycles"] and "make_q0" in found["host_nodes"]
     assert "cannot go to the accel target" in netkiln("inspect", "int8.onnx", "--target", "accel")
+
+
+def test_a_design_that_leaves_most_work_on_the_host_is_headlined_at_the_whole_rate(netkiln):
+    model = two_layers()
+    model.graph.node.insert(0, node("MatMul", ["wide", "w0"], ["x"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(100_000, 16), "w0"))
+    model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("wide", 1, [1, 100_000]))
+    onnx.save(model, "m.onnx")
+    printed = netkiln("build", "m.onnx", "--target", "dataflow")
+    for text in (printed, Path("build/m/report.html").read_text()):
+        rates = dict.fromkeys(re.findall(r"([\d,]+) frames/s", text))
+        whole, core = (int(n.replace(",", "")) for n in rates)
+        assert whole < 1e11 / 1_600_000 < core / 100  # No core does 100 G multiply-adds a second.
+    assert "holds the whole model to" in netkiln("explore", "m.onnx")
+
+
+def test_building_again_says_where_an_edit_went(netkiln, capsys):
+    netkiln("build", MODEL, "-o", "out")
+    Path("out/Makefile").write_text("mine")
+    with pytest.raises(SystemExit, match="0"):
+        main(["build", str(MODEL), "-o", "out"])
+    assert capsys.readouterr().err == "netkiln: kept the earlier Makefile in out/backup/1\n"
+    assert Path("out/backup/1/Makefile").read_text() == "mine"
+    netkiln("build", MODEL, "-o", "out", "--shape", "2,1,16,16")
+    assert [path.name for path in Path("out/backup").iterdir()] == ["1"]

@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -76,3 +77,20 @@ def test_a_signal_ends_a_call_that_python_cannot_interrupt():
         assert not select.select([command.stdout], [], [], 0.3)[0]
         command.terminate()
         assert command.wait(60) == 128 + signal.SIGTERM
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110
+@pytest.mark.parametrize("buffering", ["", "1"])
+def test_a_full_stdout_gets_one_message(buffering):
+    script = '"$0" -m netkiln inspect "$1" > /dev/full'
+    command, env = ["sh", "-c", script, sys.executable, MODEL], {"PYTHONUNBUFFERED": buffering}
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr == "netkiln: cannot write the output: No space left on device\n"
+
+
+def test_a_terminal_that_has_only_ascii_gets_escapes(tmp_path):
+    shutil.copy(MODEL, tmp_path / "é.onnx")
+    command = [sys.executable, "-m", "netkiln", "inspect", tmp_path / "é.onnx"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert printed.startswith(rb"\xe9: ")

@@ -1,4 +1,8 @@
 import json
+import multiprocessing
+import os
+import signal
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -6,6 +10,7 @@ import pytest
 
 from netkiln.ir import Range, TensorType, dims
 from netkiln.ir.errors import BuildError
+from netkiln.ir.files import whole
 from netkiln.runtime import folder
 from netkiln.runtime.build import Build
 
@@ -100,3 +105,71 @@ def test_a_users_open_file_outlives_a_save(saved):
         folder.publish(saved, files(source="new"))
         log.write("written afterwards")
     assert (saved / "log.txt").read_text() == "written afterwards"
+
+
+def test_an_edited_file_is_kept_and_named(saved):
+    for number, text in enumerate(["tuned", "tuned again"], 1):
+        (saved / "source").write_text(text)
+        with pytest.warns(UserWarning, match=f"kept the earlier source in .*backup/{number}"):
+            folder.publish(saved, files(source="new"))
+    kept = {"backup/1/source": b"tuned", "backup/2/source": b"tuned again"}
+    assert listing(saved) == files(source="new") | kept
+
+
+def test_an_edit_that_the_new_build_has_too_needs_no_backup(saved):
+    (saved / "source").write_text("new")
+    folder.publish(saved, files(source="new"))
+    assert listing(saved) == files(source="new")
+
+
+def test_what_make_made_of_the_earlier_build_goes(tmp_path):
+    sources = dict.fromkeys(["Makefile", "net.h", "host/1/Makefile", "host/1/host.h"], "")
+    folder.publish(tmp_path / "out", files(**sources))
+    made = ["libnet.a", "obj/a.o", "host/1/libhost.a", "host/1/obj/b.o", "libmine.a"]
+    folder.write(tmp_path / "out", dict.fromkeys(made, "made"))
+    folder.publish(tmp_path / "out", files(Makefile=""))
+    left = {path.name for path in (tmp_path / "out").iterdir()}
+    assert left == {*files(Makefile=""), "libmine.a"}
+
+
+def test_a_bitstream_is_moved_aside_only_when_the_rtl_changes(tmp_path):
+    folder.publish(tmp_path, files(**{"rtl/top.sv": "a", "program.bin": b"1"}))
+    folder.write(tmp_path, {"board/netkiln.bit": "hours of work"})
+    folder.publish(tmp_path, files(**{"rtl/top.sv": "a", "program.bin": b"2"}))
+    assert (tmp_path / "board/netkiln.bit").exists()
+    with pytest.warns(UserWarning, match="netkiln.bit"):
+        folder.publish(tmp_path, files(**{"rtl/top.sv": "b"}))
+    assert list(tmp_path.rglob("*.bit")) == [tmp_path / "backup/1/board/netkiln.bit"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("renames", [0, 1, 2])
+def test_the_next_save_clears_up_after_a_killed_one(saved, renames):
+    def save_until_killed():
+        rename, left = Path.rename, iter(range(renames, -1, -1))
+
+        def step(path, target):
+            if renames:
+                rename(path, target)
+            if next(left) <= 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        Path.rename = step
+        folder.publish(saved, files(source="killed"))
+
+    (saved / "mine").write_text("precious")
+    child = multiprocessing.get_context("fork").Process(target=save_until_killed)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and list(saved.parent.glob(".netkiln-*"))
+    folder.publish(saved, files(source="new"))
+    assert listing(saved) == files(source="new") | {"mine": b"precious"}
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_save_in_progress_and_a_users_hidden_folder_are_left_alone(saved):
+    folder.write(saved.parent, {".netkiln-cache/entry": "mine"})
+    with whole(saved.parent / "result.txt") as other:
+        other.write_text("half")
+        folder.publish(saved, files(source="new"))
+    assert (saved.parent / "result.txt").exists() and (saved.parent / ".netkiln-cache").exists()

@@ -1,7 +1,10 @@
 """The entry point. Only the command that was asked for is imported, so `--help` is quick."""
 
+import io
 import sys
+import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Annotated
 
@@ -41,16 +44,32 @@ def main(arguments: Sequence[str] | None = None) -> None:
         chosen = name in arguments[:1]
         function = import_module(f"netkiln.cli.{name}").command if chosen else lambda: None
         app.command(name, help=summary, short_help=summary)(function)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
-        with stopping_cleanly(), progress.shown():
+        with stopping_cleanly(), progress.shown(), warnings.catch_warnings(), ExitStack() as ending:
+            warnings.showwarning = lambda message, *where, **more: _tell(message)
+            ending.callback(print, end="", flush=True)
             app(list(arguments), prog_name="netkiln")
     except SystemExit:
         raise  # Matching the next clause would import NumPy.
     except netkiln.Error as error:
-        from netkiln.report.terminal import printable
-
-        print("netkiln:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        _tell(error)
         sys.exit(2)
+    except OSError as error:
+        # What stdout could not take would fail once more as Python exits.
+        with suppress(OSError):
+            sys.stdout.close()
+        if not isinstance(error, BrokenPipeError):
+            _tell(error if error.filename else f"cannot write the output: {error.strerror}")
+        sys.exit(2)
+
+
+def _tell(message: object) -> None:
+    from netkiln.report.terminal import printable
+
+    print("netkiln:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,16 +1,20 @@
 """Paths that a user gives, and writing to them whole or not at all."""
 
+import fcntl
 import json
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from netkiln.ir.errors import OptionError
+
+_STAGING = ".netkiln-"
 
 
 def as_path(given: object, kind: str = "folder") -> Path:
@@ -27,10 +31,51 @@ def whole(path: Path) -> Iterator[Path]:
     if path.exists() and not path.is_file():  # A pipe or a device must stay one.
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix=".netkiln-", dir=path.parent) as scratch:
-        yield Path(scratch, path.name)
-        for file in Path(scratch).iterdir():
+    with staging(path.parent) as (new, _):
+        yield new / path.name
+        for file in new.iterdir():
             shutil.move(file, (path.parent / file.name).resolve())
+
+
+@contextmanager
+def staging(parent: Path) -> Iterator[tuple[Path, Path]]:
+    """Two folders hidden in `parent`: one for what is written, and one for what that replaces.
+
+    They are locked while in use, so those of a killed process can be told apart and cleared.
+    """
+    for stale in parent.glob(f"{_STAGING}*"):
+        with suppress(OSError), _locked(stale):
+            _clear(stale)
+    scratch = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
+    with ExitStack() as stack:
+        with suppress(OSError):  # Some network file systems have no such locks.
+            stack.enter_context(_locked(scratch, wait=True))
+        try:
+            (new := scratch / "new").mkdir()
+            (replaced := scratch / "replaced").mkdir()
+            yield new, replaced
+        finally:
+            _clear(scratch)
+
+
+@contextmanager
+def _locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _clear(scratch: Path) -> None:
+    """Remove a staging folder, but put back whatever was moved aside and got no successor."""
+    if {"new"} <= {part.name for part in scratch.iterdir()} <= {"new", "replaced"}:
+        for aside in scratch.glob("replaced/*"):
+            if (scratch / "new" / aside.name).exists():
+                aside.rename(scratch.parent / aside.name)
+        shutil.rmtree(scratch / "replaced", ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def to_json(value: Any) -> str:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import tempfile
+import warnings
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,19 +19,25 @@ import numpy as np
 from netkiln.ir import Range, TensorType, dims
 from netkiln.ir.errors import BuildError
 from netkiln.ir.features import PLAIN, Features
+from netkiln.ir.files import staging
 from netkiln.runtime.build import Build
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 REPORT = "report.json"
 
+_BITSTREAM = ("board/netkiln.bit", "board/netkiln.hwh")
+_NAMES_SHOWN = 4
 _REPORT_FIELDS = {"model": str, "target": str, "tolerance": float, "layers": list}
 _LAYER_FIELDS = {"name": str, "kind": str, "sources": list, "output": str}
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`files` gives the size of each binary file, and None for text, which users may edit."""
+    """`files` gives the size of each binary file, and None for text, which users may edit.
+
+    `crcs` has each file's CRC-32 as it was written, by which the next save tells an edit.
+    """
 
     target: str
     inputs: Mapping[str, TensorType]
@@ -38,6 +45,7 @@ class Manifest:
     recipe: Mapping[str, Any]
     files: Mapping[str, int | None]
     features: Features = PLAIN
+    crcs: Mapping[str, int] = field(default_factory=dict)
 
     def encode(self) -> bytes:
         signature = {"inputs": describe(self.inputs), "outputs": describe(self.outputs)}
@@ -45,10 +53,13 @@ class Manifest:
         header = {"generator": "netkiln", "format_version": FORMAT_VERSION}
         features = {"features": self.features.encode()} if self.features else {}
         checksum = _checksum(fields | features)
-        return _json({**header, **fields, "files": self.files, **features, "checksum": checksum})
+        files = {"files": self.files, "crcs": self.crcs}
+        return _json({**header, **fields, **files, **features, "checksum": checksum})
 
     def including(self, files: Mapping[str, str | bytes]) -> Manifest:
-        return replace(self, files={**self.files, **_sizes(files)})
+        sizes = {name: None if isinstance(x, str) else len(x) for name, x in files.items()}
+        crcs = {name: zlib.crc32(_bytes(x)) for name, x in files.items()}
+        return replace(self, files={**self.files, **sizes}, crcs={**self.crcs, **crcs})
 
     @staticmethod
     def read(folder: Path) -> Manifest:
@@ -82,10 +93,9 @@ def assemble(
     features: Features = PLAIN,
 ) -> dict[str, bytes]:
     """Every file of the folder for `build`."""
-    files = {k: data.encode() if isinstance(data, str) else data for k, data in build.files.items()}
-    sizes = _sizes(build.files) | {REPORT: None}
-    manifest = Manifest(target, inputs, outputs, build.recipe, sizes, features)
-    return {**files, REPORT: _json(build.report), MANIFEST: manifest.encode()}
+    files = {**build.files, REPORT: _json(build.report).decode()}
+    manifest = Manifest(target, inputs, outputs, build.recipe, {}, features).including(files)
+    return {name: _bytes(data) for name, data in files.items()} | {MANIFEST: manifest.encode()}
 
 
 def read(folder: Path) -> dict[str, bytes]:
@@ -136,50 +146,78 @@ def trusting(path: Path) -> Iterator[None]:
 def write(folder: Path, files: Mapping[str, str | bytes]) -> None:
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        (folder / name).write_bytes(_bytes(data))
 
 
 def publish(folder: Path, files: Mapping[str, str | bytes]) -> None:
     """Make `folder` hold this build, whole or not at all.
 
-    It must be absent, empty or an earlier build, whose files go while the user's own stay.
+    It must be absent, empty or an earlier build. That build's files go, with what `make` made of
+    them, and the user's own stay. Any that the user has edited move to `backup/N/`, with a warning.
     """
     place = folder.resolve()
+    contents = {name: _bytes(data) for name, data in files.items()}
     try:
-        earlier = _earlier_files(folder, files)
         place.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".netkiln-", dir=place.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
+        with staging(place.parent) as (new, replaced):
+            earlier = _earlier_build(folder, files)
+            kept = _worth_keeping(place, earlier, contents) if earlier else {}
+            backup = next(x for n in count(1) if not (place / (x := f"backup/{n}")).exists())
             if place.exists():
-                _copy_without(place, new, earlier)
-            write(new, files)
-            try:
-                if place.exists():
-                    place.rename(old)
-                new.rename(place)
-            finally:
-                if old.exists() and not place.exists():
-                    old.rename(place)
+                own = [MANIFEST, *earlier.files] if earlier else []
+                _copy_without(place, new / place.name, {*own, *kept, *_made_from(own)})
+            write(new / place.name, contents | {f"{backup}/{k}": x for k, x in kept.items()})
+            if place.exists():
+                place.rename(replaced / place.name)
+            (new / place.name).rename(place)
     except OSError as error:
         raise BuildError(f"cannot save to {folder}: {error.strerror or error}") from None
+    if kept:
+        names = ", ".join(list(kept)[:_NAMES_SHOWN]) + " and more" * (len(kept) > _NAMES_SHOWN)
+        warnings.warn(f"kept the earlier {names} in {folder / backup}", stacklevel=3)
 
 
-def _earlier_files(folder: Path, files: Mapping[str, object]) -> set[str]:
-    """The files that saving may replace."""
+def _worth_keeping(place: Path, earlier: Manifest, new: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The earlier build's files that may hold edits, and a bitstream that no longer matches."""
+
+    def may_be_edited(name: str, data: bytes) -> bool:
+        if name in earlier.crcs:
+            return zlib.crc32(data) != earlier.crcs[name]
+        return earlier.files[name] is None and not PurePosixPath(name).match("report.*")
+
+    found = ((x, (place / x).read_bytes()) for x in earlier.files if (place / x).is_file())
+    changed = {name: data for name, data in found if data != new.get(name)}
+    kept = {name: data for name, data in changed.items() if may_be_edited(name, data)}
+    if any(name.startswith(("rtl/", "board/")) for name in changed):
+        kept |= {x: (place / x).read_bytes() for x in _BITSTREAM if (place / x).is_file()}
+    return kept
+
+
+def _made_from(earlier: Iterable[str]) -> Iterator[str]:
+    """What `make clean` removes."""
+    for path in map(PurePosixPath, earlier):
+        if path.name == "Makefile":
+            yield str(path.with_name("obj"))
+        elif path.suffix == ".h":
+            yield str(path.with_name(f"lib{path.stem}.a"))
+
+
+def _earlier_build(folder: Path, files: Mapping[str, object]) -> Manifest | None:
+    """The build that saving would replace. Raises if `folder` holds anything else in the way."""
     refusal = f"cannot save to {folder}"
     if not folder.exists():
-        return set()
+        return None
     if not folder.is_dir():
         raise BuildError(f"{refusal}: it is a file, and a build is a folder")
     if Path.cwd().is_relative_to(folder.resolve()):
         raise BuildError(f"{refusal}: a build replaces its folder, and this one is the current one")
     if not any(folder.iterdir()):
-        return set()
+        return None
     try:
-        earlier = {MANIFEST, *Manifest.read(folder).files}
+        earlier = Manifest.read(folder)
     except BuildError:
         raise BuildError(f"{refusal}: it holds files that are not a build") from None
-    for name in sorted(files.keys() - earlier):
+    for name in sorted(files.keys() - {MANIFEST, *earlier.files}):
         if os.path.lexists(folder / name):
             raise BuildError(f"{refusal}: that would replace {name}, which no build wrote")
     return earlier
@@ -190,6 +228,9 @@ def _copy_without(source: Path, destination: Path, unwanted: set[str]) -> None:
         return [n for n in names if Path(folder, n).relative_to(source).as_posix() in unwanted]
 
     shutil.copytree(source, destination, symlinks=True, ignore=ignore, copy_function=_carry)
+    for parent in sorted({x for name in unwanted for x in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):  # Only an empty folder goes.
+            (destination / parent).rmdir()
 
 
 def _carry(source: str, destination: str) -> None:
@@ -213,7 +254,8 @@ def _decode(fields: Mapping[str, Any], folder: Path) -> Manifest:
         for side in ("inputs", "outputs")
     )
     files, features = dict(fields["files"]), Features.decode(fields.get("features", {}))
-    return Manifest(str(fields["target"]), inputs, outputs, fields["recipe"], files, features)
+    crcs = dict(fields.get("crcs", {}))
+    return Manifest(str(fields["target"]), inputs, outputs, fields["recipe"], files, features, crcs)
 
 
 def _tensor_type(row: Mapping[str, Any]) -> TensorType:
@@ -222,8 +264,8 @@ def _tensor_type(row: Mapping[str, Any]) -> TensorType:
     return TensorType(np.dtype(row["dtype"]), shape, values)
 
 
-def _sizes(files: Mapping[str, str | bytes]) -> dict[str, int | None]:
-    return {name: None if isinstance(data, str) else len(data) for name, data in files.items()}
+def _bytes(data: str | bytes) -> bytes:
+    return data.encode() if isinstance(data, str) else data
 
 
 def _json(value: Any) -> bytes:
