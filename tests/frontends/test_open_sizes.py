@@ -107,15 +107,3 @@ def test_one_column_of_an_open_axis_broadcasts(target):
     ]
     model = make_model(nodes, {"x": ["b", "n"]}, "yz", {"one": [1], "two": [2]})
     check(model, (3, 2), (1, 5), target=target)
-
-
-def test_an_open_size_broadcasts_when_it_is_1_but_a_saved_build_needs_it_pinned(tmp_path):
-    model = make_model([node("Mul", ["x", "s"], ["y"])], {"x": ["b", 3], "s": ["m", 3]})
-    feed = {"x": normal(2, 3), "s": normal(1, 3)}
-    program = netkiln.compile(model, "reference")
-    assert_close(program.run(feed), run_onnxruntime(model, feed))
-    program.save(tmp_path / "build")
-    with pytest.raises(netkiln.Error, match="pinned to 1"):
-        netkiln.load(tmp_path / "build").run(feed)
-    pinned = netkiln.compile(model, "reference", shapes={"s": (1, 3)})
-    assert_close(pinned.run(feed), run_onnxruntime(model, feed))

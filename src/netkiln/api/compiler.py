@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from os import PathLike
 from typing import Any
 
-from netkiln.api.program import Program
-from netkiln.api.variants import Deferred, Recipe, Stacked, Variants
+from netkiln.api.program import Deferred, Program
 from netkiln.driver import targets
-from netkiln.driver.job import Job
+from netkiln.driver.origin import Origin
 from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import Pins
 from netkiln.ir import Graph, dims
@@ -32,18 +30,7 @@ def compile(
     `limits` is as for `read`. `divide`, `mean` and `std` make the input raw uint8, and `top_k`
     makes the output class indices. The other options are the target's.
     """
-    pins, again = Pins.of(shapes, values), partial(_compile, target, options, dump_stages)
-    if target in targets.HARDWARE or isinstance(model, Graph):
-        return again(model, pins)
-    try:
-        program = again(model, pins)
-    except ValueNeededError as need:
-        return Deferred(Recipe.of(again, model, pins), need, target)
-    if program.features.stackable:
-        program.serve_with(Stacked(Recipe.of(again, model, pins), program))
-    elif not all(dims.is_static(x.shape) for x in program.inputs.values()):
-        program.serve_with(Variants(Recipe.of(again, model, pins), program))
-    return program
+    return _compile(target, options, dump_stages, model, Pins.of(shapes, values))
 
 
 def _compile(
@@ -53,5 +40,13 @@ def _compile(
     model: Any,
     pins: Pins,
 ) -> Program:
-    job = Job.of(model, target, pins, options)
-    return Program(job.build(job.stages() if dump_stages is None else job.dumped(dump_stages)))
+    origin = Origin(model, target, options, pins, dump_stages)
+    if target in targets.HARDWARE or isinstance(model, Graph):
+        return Program(origin.build(pins))
+    try:
+        built = origin.build(pins)
+    except ValueNeededError as need:
+        return Deferred(origin.snapshot(), need)
+    is_open = not all(dims.is_static(x.shape) for x in built.manifest.inputs.values())
+    varies = is_open or built.manifest.features.stackable
+    return Program(built, origin.snapshot() if varies else None)

@@ -8,18 +8,21 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import cached_property
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 from netkiln import passes
-from netkiln.driver import hardware_build, outline, profiling, targets
+from netkiln.driver import hardware_build, outline, profiling, targets, variants
 from netkiln.driver.executable import Executable, cached
 from netkiln.driver.hardware_runner import HardwareRunner
+from netkiln.driver.origin import Origin
+from netkiln.frontends.known import ValueNeededError
 from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import BuildError, InputError, OptionError
 from netkiln.ir.files import as_path
 from netkiln.passes.streamline import is_quantized
 from netkiln.report import build_page, summary
-from netkiln.runtime import folder, progress
+from netkiln.runtime import cache, folder, progress
 from netkiln.runtime.build import CALLERS_STREAM, Runner
 from netkiln.runtime.features import FeatureRunner
 from netkiln.verification import samples, vectors
@@ -35,7 +38,8 @@ class Program:
     `inputs` and `outputs` map the model's own names, in its order, to tensor types.
     """
 
-    def __init__(self, built: Executable) -> None:
+    def __init__(self, built: Executable, origin: Origin | None = None) -> None:
+        self._origin = origin
         self._entry, self._graph, self._parts = built.entry, built.graph, built.parts
         self._manifest = built.manifest
         self.target: str = self._manifest.target
@@ -45,10 +49,7 @@ class Program:
         self.report: dict[str, Any] = built.report
         #: Takes and gives plain tensors, as the C interface does: no pictures and no labels.
         self.runner: Runner = built.runner
-        self._runner = FeatureRunner.around(self.runner, self.features, self.inputs)
-
-    def serve_with(self, runner: Runner) -> None:
-        """Have `runner`, which may pass them on to this build's own, answer all calls."""
+        runner = variants.runner(origin, built) if origin else self.runner
         self._runner = FeatureRunner.around(runner, self.features, self.inputs)
 
     @property
@@ -166,6 +167,8 @@ class Program:
 
     def _files(self, stored: bytes | None, more: Mapping[str, str]) -> dict[str, str | bytes]:
         extra: dict[str, str | bytes] = {**more}
+        if self._graph and self._origin and not self._origin.has_changed:
+            extra |= self._origin.files(self._graph)
         if stored is not None:
             extra[vectors.PATH] = stored
         if stored is not None and self._parts and isinstance(self.runner, HardwareRunner):
@@ -175,10 +178,36 @@ class Program:
         return {**folder.read(self._entry.path), **extra, folder.MANIFEST: manifest}
 
 
+class Deferred(Program):
+    """A model that is built when a call shows the values or shapes that it needs.
+
+    Its `outputs` are as the model declares them, and its report has no layers.
+    """
+
+    def __init__(self, origin: Origin, need: ValueNeededError) -> None:
+        self._origin: Origin = origin
+        self.inputs, self.outputs = need.signature
+        self.target, self.features = origin.target, need.features
+        name = origin.model.stem if isinstance(origin.model, Path) else "model"
+        self.report = {"model": name, "target": self.target, "layers": []}
+        self.runner, self._need = variants.Variants(origin, need), need
+        self._runner = FeatureRunner.around(self.runner, self.features, self.inputs)
+
+    def save(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise self._need.unmet()
+
+    @property
+    def _vectors(self) -> NoReturn:
+        raise self._need.unmet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_origin, (self._origin.files(None),)
+
+
 def load(path: str | PathLike[str]) -> Program:
     """Open a build folder. A build is native code: load only one that you trust."""
     # The files' bytes are freed before the program reads its weights, which halves the peak.
-    return Program(Executable(cached(folder.read(as_path(path)))))
+    return _open(cached(folder.read(as_path(path))))
 
 
 def stored_sample(program: Program) -> samples.Sample:
@@ -196,4 +225,17 @@ def verify_build(program: Program) -> Verification:
 
 
 def _from_files(files: Mapping[str, bytes]) -> Program:
-    return Program(Executable(cached(files)))
+    return _open(cached(files))
+
+
+def _open(entry: cache.Entry) -> Program:
+    return Program(Executable(entry), Origin.stored_in(entry))
+
+
+def _from_origin(files: Mapping[str, bytes]) -> Program:
+    origin = Origin.stored_in(cached(files))
+    assert origin is not None
+    try:
+        return Program(origin.build(origin.pins), origin)
+    except ValueNeededError as need:
+        return Deferred(origin, need)

@@ -25,10 +25,10 @@ def command(
     ] = False,
     json: Json = False,
 ) -> None:
-    output, graph = output or Path("build", model.path.stem), model.graph()
-    program = netkiln.compile(graph, **model.options)
+    model.refuse_build()
+    output, program = output or Path("build", model.path.stem), model.program()
     feed = files.read_feed(inputs, program.inputs, program.features) if inputs else None
-    result = netkiln.verify(graph, feed=feed, **model.options) if verify else None
+    result = netkiln.verify(model.graph(), feed=feed, **model.options) if verify else None
     program.save(output, feed, verification=result)
     if json:
         show_json(program.report)

@@ -82,9 +82,12 @@ class Model:
     def is_build(self) -> bool:
         return (self.path / MANIFEST).is_file() and self.path.suffix != ".mlpackage"
 
-    def graph(self) -> Graph:
+    def refuse_build(self) -> None:
         if self.is_build:
             raise OptionError(f"{self.path} is already a build; give the model that it came from")
+
+    def graph(self) -> Graph:
+        self.refuse_build()
         try:
             return netkiln.read(self.path, limits=self.options.get("limits"), **self._pins())
         except ValueNeededError as need:

@@ -54,7 +54,7 @@ def _read(model: Model, pins: Pins) -> Graph:
         types = {name: x.type for name, x in model.inputs.items()}
         sizes = pinned_sizes(types, shapes) | dict(pins.sizes)
         return _admitted(model.bind(sizes)) if sizes else model
-    if _is_coreml(model):
+    if is_coreml(model):
         return _read_coreml(model, pins)
 
     from onnx import ModelProto
@@ -87,7 +87,7 @@ def _admitted(graph: Graph) -> Graph:
     return graph
 
 
-def _is_coreml(model: Any) -> bool:
+def is_coreml(model: Any) -> bool:
     if isinstance(model, str | PathLike):
         return Path(model).suffix.lower() in (".mlmodel", ".mlpackage", ".mlmodelc")
     message = getattr(getattr(model, "DESCRIPTOR", None), "full_name", "")

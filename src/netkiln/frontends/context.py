@@ -141,7 +141,7 @@ class Context:
         if condition is None:
             wrong = build.apply("not", test) if truth else test
             condition = conditions.equal(self.measure(wrong, 1), 0, reason)
-        self.require(condition)
+        self.require(replace(condition, unless_pinned=True))
 
     def can_pin(self, need: known.ValueNeededError) -> bool:
         """Whether a build for each value or shape seen would meet `need`."""

@@ -12,12 +12,16 @@ from netkiln.ir.dims import Dim
 
 @dataclass(frozen=True)
 class Condition:
-    """`left == right`, or `left <= right` unless `exact`. `reason` says who needs it, and why."""
+    """`left == right`, or `left <= right` unless `exact`. `reason` says who needs it, and why.
+
+    If `unless_pinned`, the model may do without it when it is read with its sizes pinned.
+    """
 
     left: Dim
     right: Dim
     exact: bool
     reason: str = field(compare=False)
+    unless_pinned: bool = field(default=False, compare=False)
 
     @property
     def proven(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from netkiln.ir import Dim, Node, Shape, conditions
+from netkiln.ir import Dim, Node, Shape
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import ModelError
 
@@ -25,7 +25,9 @@ def broadcasts(*shapes: Shape, to: Shape | None = None) -> Iterator[Condition]:
         for dim, wanted in zip(reversed(shape), reversed(result), strict=False):
             if dim != 1:
                 hint = "" if isinstance(dim, int) else " (an open size does only if pinned to 1)"
-                yield conditions.equal(dim, wanted, f"the shapes must broadcast{hint}")
+                yield Condition(
+                    dim, wanted, True, f"the shapes must broadcast{hint}", unless_pinned=True
+                )
 
 
 def expect(holds: bool, problem: str, *inputs: Node) -> None:

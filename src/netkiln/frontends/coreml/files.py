@@ -8,6 +8,7 @@ from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -83,6 +84,15 @@ def unwrap(model: Any) -> tuple[Message, Weights]:
     if not hasattr(model, "get_spec"):
         return model, Weights(None)
     return model.get_spec(), Weights(Path(model.weights_dir) if model.weights_dir else None)
+
+
+def copy(model: Any) -> dict[str, bytes]:
+    """The files of a copy of a model on disk or in memory. `load` opens the first."""
+    path = Path(model) if isinstance(model, str | PathLike) else None
+    spec, weights = load(path) if path else unwrap(model)
+    blobs = weights.folder.glob("*.bin") if weights.folder and not (path and path.is_file()) else ()
+    named = {f"weights/{file.name}": file.read_bytes() for file in sorted(blobs)}
+    return {"model.mlmodel": spec.SerializeToString(deterministic=True), **named}
 
 
 def enum_name(message: Message, field: str) -> str:

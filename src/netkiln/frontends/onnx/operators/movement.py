@@ -42,7 +42,8 @@ def squeeze(x: Node, axes: Known = (), *, context: Context) -> Node:
     ones = [axis for axis, dim in enumerate(x.shape) if dim == 1 or dims.bounds(dim) == (0, 1)]
     for dim in (dim for axis, dim in enumerate(x.shape) if axis not in ones):
         apart = dim - 1 if dims.at_most(1, dim) else dims.maximum(dim - 1, 1 - dim)
-        context.require(conditions.at_most(1, apart, "a size of 1 changes the rank unless pinned"))
+        reason = "a size of 1 changes the rank unless pinned"
+        context.require(conditions.Condition(1, apart, False, reason, unless_pinned=True))
     return rearranging.squeeze(x, ones)
 
 

@@ -1,0 +1,103 @@
+"""A copy of a model that holds only the weights which calls with an empty tensor can use.
+
+A weight that is left out keeps its type and shape, and is read back as ones.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+
+from netkiln.frontends.onnx import files as onnx_files
+from netkiln.ir import Graph, dims
+
+_LEFT_OUT = "netkiln: left out"
+_MOST_ALWAYS_KEPT = 256
+#: Tensors of these types may hold sizes, positions or masks, which decide shapes.
+_NOT_WEIGHTS = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+
+
+def files(given: Any, graph: Graph | None) -> dict[str, bytes]:
+    """The model's file, and then its external data. Without its `graph`, every weight stays."""
+    path = None if isinstance(given, ModelProto) else Path(given)
+    model = onnx_files.load(path) if path else ModelProto()
+    if path is None:
+        model.CopyFrom(given)
+    tensors = _tensors(model)
+    used = [x for name in graph.sizes for x in _used(model, graph, {name: 0})] if graph else tensors
+    kept = set(map(id, used))
+    for x in tensors:
+        if (
+            id(x) not in kept
+            and prod(x.dims) > _MOST_ALWAYS_KEPT
+            and x.data_type not in _NOT_WEIGHTS
+        ):
+            x.CopyFrom(TensorProto(name=x.name, dims=x.dims, data_type=x.data_type))
+            x.doc_string = _LEFT_OUT
+        elif x.data_location == TensorProto.EXTERNAL:
+            _fill(x, onnx_files.TensorReader(path)(x))
+    for node in model.graph.node:  # Exporters record stack traces, with their machine's paths.
+        node.ClearField("doc_string")
+        node.ClearField("metadata_props")
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "model.onnx")
+        onnx.save(model, file, save_as_external_data=True, location="model.pruned-weights")
+        return {file.name: file.read_bytes() for file in sorted(file.parent.iterdir())}
+
+
+def load(path: Path) -> ModelProto:
+    model = onnx.load(path)
+    for x in _tensors(model):
+        if x.doc_string == _LEFT_OUT:
+            _fill(x, np.ones(x.dims, onnx_files.element_type(x.data_type)))
+            x.doc_string = _LEFT_OUT
+    return model
+
+
+def lacks_weights(model: ModelProto, graph: Graph) -> bool:
+    """Whether `graph`, which was read from `model`, depends on a weight that was left out."""
+    return any(x.doc_string == _LEFT_OUT for x in _used(model, graph, {}))
+
+
+def _fill(tensor: TensorProto, array: Any) -> None:
+    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+
+
+def _used(model: ModelProto, graph: Graph, sizes: Mapping[str, int]) -> list[TensorProto]:
+    """The weights that reach an output at these sizes. Nothing passes through an empty tensor."""
+    producers = {name: node for node in model.graph.node for name in node.output}
+    pending, reached = [y.name for y in model.graph.output], set()
+    while pending:
+        name = pending.pop()
+        shape = graph.tensors[name].shape if name in graph.tensors else ()
+        if name not in reached and not any(
+            dims.at_most(dims.substitute(n, sizes), 0) for n in shape
+        ):
+            reached.add(name)
+            pending += _reads(producers[name]) if name in producers else ()
+    inside = _attribute_tensors(producers[name] for name in reached & producers.keys())
+    return [*(x for x in model.graph.initializer if x.name in reached), *inside]
+
+
+def _reads(node: NodeProto) -> Iterator[str]:
+    yield from node.input
+    for body in (attribute.g for attribute in node.attribute):
+        yield from (y.name for y in body.output)
+        yield from (name for inner in body.node for name in _reads(inner))
+
+
+def _tensors(model: ModelProto) -> list[TensorProto]:
+    return [*model.graph.initializer, *_attribute_tensors(model.graph.node)]
+
+
+def _attribute_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.g.initializer
+        yield from _attribute_tensors(attribute.g.node)
