@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.ir import Array, Graph, Node, dims
+from netkiln.ir import Array, Graph, Measure, Node, dims
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import check_feed, check_sizes
-from netkiln.ir.sizes import CAPACITY, Measure
+from netkiln.ir.sizes import CAPACITY
 from netkiln.ops.control import Control
 
 _FIRST_CAPACITY = 64

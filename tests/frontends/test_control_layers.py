@@ -8,8 +8,7 @@ import pytest
 import netkiln
 from netkiln import ops
 from netkiln.frontends.layers import control, recurrent
-from netkiln.ir import Graph
-from netkiln.ir.sizes import Measure
+from netkiln.ir import Graph, Measure
 from netkiln.ops import build
 from tests.onnx_models import assert_close, normal
 

@@ -13,9 +13,8 @@ from typing import TypeAlias
 from netkiln.codegen.fusion import Schedule, fuse
 from netkiln.codegen.places import Buffer, Place
 from netkiln.codegen.scalar import Frame
-from netkiln.ir import Graph, Node, dims
+from netkiln.ir import Graph, Measure, Node, dims
 from netkiln.ir.conditions import Condition
-from netkiln.ir.sizes import Measure
 from netkiln.ops import Loop
 from netkiln.ops.control import Control
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from netkiln import ops
 from netkiln.driver import targets
-from netkiln.ir import Graph, Node, base_of, dims, walk
+from netkiln.ir import Graph, Nested, Node, base_of, dims, walk
 from netkiln.ir.errors import UnsupportedError
 from netkiln.ir.types import is_float
 
@@ -250,7 +250,7 @@ def _multiplications(nodes: Iterable[Node]) -> int:
 
 def _not_integer(node: Node) -> str | None:
     """Why a node that touches floats, or that runs a graph of its own, stays on the host."""
-    if any(x.op.bodies for x in (node, *node.inputs)):
+    if any(isinstance(x.op, Nested) for x in (node, *node.inputs)):
         return "hardware has no loops or branches"
     floats = [x for x in (*node.inputs, node) if is_float(x.dtype)]
     if not floats:

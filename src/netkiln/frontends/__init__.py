@@ -51,8 +51,7 @@ def _read(model: Model, pins: Pins) -> Graph:
     if pins.values and isinstance(model, Graph):
         raise OptionError("only the inputs of an ONNX or Core ML model can be given values")
     if isinstance(model, Graph):
-        types = {name: x.type for name, x in model.inputs.items()}
-        sizes = pinned_sizes(types, shapes) | dict(pins.sizes)
+        sizes = pinned_sizes(model.input_types, shapes) | dict(pins.sizes)
         return _admitted(model.bind(sizes)) if sizes else model
     if is_coreml(model):
         return _read_coreml(model, pins)
@@ -75,7 +74,7 @@ def _read(model: Model, pins: Pins) -> Graph:
         )
     tensors = files.TensorReader(path)
     if stage_file.recognises(proto):
-        return _read(_admitted(stage_file.read(proto, tensors)), pins)
+        return _read(_admitted(stage_file.read(proto, tensors, Graph)), pins)
     graph = importer.import_model(proto, name, tensors, pins)
     return with_features(annotated(graph, proto.graph), proto)
 

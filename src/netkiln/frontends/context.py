@@ -15,6 +15,7 @@ from netkiln.ir import (
     DType,
     Expr,
     Graph,
+    Measure,
     Node,
     Rewriter,
     Source,
@@ -25,7 +26,6 @@ from netkiln.ir import (
 )
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import ModelError, UnsupportedError
-from netkiln.ir.sizes import Measure
 from netkiln.ir.types import INT64, is_float
 from netkiln.ops import Cast, Concat, Input, Map, Reshape, build
 from netkiln.passes import fold, levels

@@ -1,8 +1,8 @@
 """The intermediate representation: types, nodes, graphs and the rewrite driver."""
 
 from netkiln.ir.dims import Dim, Expr, Shape
-from netkiln.ir.graph import Graph, walk
-from netkiln.ir.node import Node, Op, Source, base_of
+from netkiln.ir.graph import Graph, Nested, walk
+from netkiln.ir.node import Measure, Node, Op, Source, base_of
 from netkiln.ir.rewrite import Rewriter, Rule, Shared, rewrite
 from netkiln.ir.types import Array, DType, Range, TensorType
 
@@ -12,6 +12,8 @@ __all__ = [
     "Dim",
     "Expr",
     "Graph",
+    "Measure",
+    "Nested",
     "Node",
     "Op",
     "Range",

@@ -15,9 +15,9 @@ from netkiln.ir.dims import Dim
 from netkiln.ir.errors import InputError, ModelError
 from netkiln.ir.features import PLAIN, Features
 from netkiln.ir.feeds import check_sizes
-from netkiln.ir.node import Node
-from netkiln.ir.sizes import Measure
+from netkiln.ir.node import Measure, Node, Op, size_names
 from netkiln.ir.sources import Constant, Input
+from netkiln.ir.types import TensorType
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
@@ -34,6 +34,30 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.inputs))
     return order
+
+
+class Nested(Op):
+    """An operator that runs graphs of its own, as a branch or a loop does."""
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        raise NotImplementedError
+
+    @property
+    def counters(self) -> Mapping[str, Dim]:
+        """The sizes that it counts up for its bodies, each with the number of values it takes."""
+        return {}
+
+    @property
+    def size_names(self) -> frozenset[str]:
+        """Those that its bodies mention too, less those that it counts."""
+        inner = (node.op.size_names for body in self.bodies for node in body.nodes)
+        required = (size_names(body.conditions) for body in self.bodies)
+        return size_names(self).union(*inner, *required).difference(self.counters)
+
+
+def _bodies(node: Node) -> tuple[Graph, ...]:
+    return node.op.bodies if isinstance(node.op, Nested) else ()
 
 
 class Graph:
@@ -80,6 +104,14 @@ class Graph:
         """Every tensor that has a name from the model."""
         return {node.name: node for node in self.nodes if node.name} | self.inputs | self.outputs
 
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        return {name: node.type for name, node in self.inputs.items()}
+
+    @property
+    def output_types(self) -> dict[str, TensorType]:
+        return {name: node.type for name, node in self.outputs.items()}
+
     @cached_property
     def sizes(self) -> tuple[str, ...]:
         """The names of the open sizes, in the order that the inputs bring them in."""
@@ -100,7 +132,7 @@ class Graph:
         graphs = [self]
         for graph in graphs:
             yield graph
-            graphs += (body for node in graph.nodes for body in node.op.bodies)
+            graphs += (body for node in graph.nodes for body in _bodies(node))
 
     def with_outputs(self, outputs: Mapping[str, Node]) -> Graph:
         return Graph(self.inputs, outputs, self.conditions, self.name, self.features, self.measures)
@@ -171,7 +203,7 @@ class Graph:
             notes = [repr(node.name)] * bool(node.name) + [str(source) for source in node.sources]
             comment = "  # " + " ".join(", ".join(notes).split()) if notes else ""
             lines.append(f"  {ref[node]}: {node.type} = {node.op}{operands}{comment}")
-            lines += (f"    {line}" for body in node.op.bodies for line in str(body).splitlines())
+            lines += (f"    {line}" for body in _bodies(node) for line in str(body).splitlines())
         for measure in self.measures:
             limit = "" if measure.bound is None else f", at most {measure.bound}"
             lines.append(f"  size {measure.name} = {ref[measure.node]}{limit}")

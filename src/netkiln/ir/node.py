@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from netkiln.ir import dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.dims import Dim, Expr, Shape
 from netkiln.ir.errors import ModelError
 from netkiln.ir.types import Array, DType, Range, TensorType
-
-if TYPE_CHECKING:
-    from netkiln.ir.graph import Graph
 
 _MAX_ELEMENTS = 1 << 56
 
@@ -49,20 +46,8 @@ class Op:
 
     @property
     def size_names(self) -> frozenset[str]:
-        """The sizes that its attributes and its bodies mention, less those that it counts."""
-        inner = (node.op.size_names for body in self.bodies for node in body.nodes)
-        required = (_size_names(body.conditions) for body in self.bodies)
-        return _size_names(self).union(*inner, *required).difference(self.counters)
-
-    @property
-    def bodies(self) -> tuple[Graph, ...]:
-        """The graphs that it runs."""
-        return ()
-
-    @property
-    def counters(self) -> Mapping[str, Dim]:
-        """The sizes that it counts up for its bodies, each with the number of values it takes."""
-        return {}
+        """The sizes that it mentions."""
+        return size_names(self)
 
     def __call__(self, *inputs: Node) -> Node:
         result = self.infer(*inputs)
@@ -76,12 +61,13 @@ class Op:
         return Node(self, inputs, result, conditions)
 
 
-def _size_names(value: Any) -> frozenset[str]:
+def size_names(value: Any) -> frozenset[str]:
+    """The open sizes in a dimension, or anywhere in a tuple or a dataclass."""
     if isinstance(value, Expr):
         return frozenset(symbol.name for symbol in value.symbols)
     if is_dataclass(value):
         value = tuple(getattr(value, f.name) for f in fields(value))
-    return frozenset().union(*map(_size_names, value if isinstance(value, tuple) else ()))
+    return frozenset().union(*map(size_names, value if isinstance(value, tuple) else ()))
 
 
 def _bind(value: Any, sizes: Mapping[str, Dim]) -> Any:
@@ -157,6 +143,20 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.label}: {self.type}>"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The size `name` is the value of `node`, an int64 scalar from 0 to `bound`."""
+
+    name: str
+    node: Node
+    bound: Dim | None = None
+
+    @property
+    def size(self) -> Expr:
+        most = dims.LARGEST_SIZE if self.bound is None else dims.bounds(self.bound)[1]
+        return dims.of(dims.Symbol(self.name, 0, min(most, dims.LARGEST_SIZE)))
 
 
 def base_of(view: Node) -> Node:

@@ -7,32 +7,13 @@ and a loop's *counter* is the number of its trip. Memory is planned for the larg
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from netkiln.ir import dims
-from netkiln.ir.dims import Atom, Dim, Expr, Symbol
-from netkiln.ir.node import Node
-
-if TYPE_CHECKING:
-    from netkiln.ir.graph import Graph
+from netkiln.ir.dims import Atom, Dim, Symbol
+from netkiln.ir.graph import Graph, Nested
 
 #: The caller's limit on the measured sizes that nothing else bounds. No model can name a size so.
 CAPACITY = Symbol("#capacity", 0)
-
-
-@dataclass(frozen=True)
-class Measure:
-    """The size `name` is the value of `node`, an int64 scalar from 0 to `bound`."""
-
-    name: str
-    node: Node
-    bound: Dim | None = None
-
-    @property
-    def size(self) -> Expr:
-        most = dims.LARGEST_SIZE if self.bound is None else dims.bounds(self.bound)[1]
-        return dims.of(Symbol(self.name, 0, min(most, dims.LARGEST_SIZE)))
 
 
 class SizeTable:
@@ -50,10 +31,10 @@ class SizeTable:
         for measure in graph.measures:
             bound = dims.of(CAPACITY) if measure.bound is None else measure.bound
             self.found[measure.name] = self.largest(bound)
-        for node in graph.nodes:
-            for name, trips in node.op.counters.items():
+        for op in (node.op for node in graph.nodes if isinstance(node.op, Nested)):
+            for name, trips in op.counters.items():
                 self.found[name] = dims.maximum(self.found.get(name, 0), self.largest(trips - 1))
-            for body in node.op.bodies:
+            for body in op.bodies:
                 self._note(body)
 
     def is_given(self, *some: Dim) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from os import PathLike
-from typing import Any, TypeAlias, get_args, get_type_hints
+from typing import Any, Protocol, TypeAlias, TypeVar, get_args, get_type_hints, runtime_checkable
 
 import ml_dtypes
 import numpy as np
@@ -23,9 +23,7 @@ from netkiln.ir.dims import Expr
 from netkiln.ir.errors import BuildError, ModelError
 from netkiln.ir.features import Features
 from netkiln.ir.files import as_path, whole
-from netkiln.ir.graph import Graph
-from netkiln.ir.node import Node, Op, Source
-from netkiln.ir.sizes import Measure
+from netkiln.ir.node import Measure, Node, Op, Source
 from netkiln.ir.sources import Constant, Input
 from netkiln.ir.types import Array
 
@@ -39,7 +37,23 @@ _Store: TypeAlias = Callable[[Array, TensorProto], None]
 _Load: TypeAlias = Callable[[TensorProto], Array]
 
 
-def write(graph: Graph, path: str | PathLike[str]) -> None:
+@runtime_checkable
+class Stored(Protocol):
+    """What a file holds of a `Graph`, which saves itself through this module."""
+
+    inputs: dict[str, Node]
+    outputs: dict[str, Node]
+    conditions: tuple[Condition, ...]
+    name: str
+    features: Features
+    measures: tuple[Measure, ...]
+    nodes: tuple[Node, ...]
+
+
+_G = TypeVar("_G", bound=Stored)
+
+
+def write(graph: Stored, path: str | PathLike[str]) -> None:
     path = as_path(path, "file")
     opsets = [helper.make_opsetid(DOMAIN, FORMAT_VERSION)]
     model = ModelProto(ir_version=10, producer_name="netkiln", opset_import=opsets)
@@ -75,18 +89,18 @@ def recognises(model: ModelProto) -> bool:
     return any(entry.domain == DOMAIN for entry in model.opset_import)
 
 
-def read(model: ModelProto, load: _Load) -> Graph:
-    """`load` gives a tensor's data. The modules that define the operators must be imported."""
+def read(model: ModelProto, load: _Load, make: Callable[..., _G]) -> _G:
+    """`load` gives a tensor's data, and `make` is `Graph`. The operators must be imported."""
     version = next(entry.version for entry in model.opset_import if entry.domain == DOMAIN)
     if version != FORMAT_VERSION:
         raise ModelError(f"the stage file has format {version}; this is format {FORMAT_VERSION}")
     try:
-        return _read_graph(model.graph, load)
+        return _read_graph(model.graph, load, make)
     except (LookupError, ValueError, TypeError, AttributeError) as error:
         raise ModelError(f"the stage file is damaged: {error!r}") from error
 
 
-def _write_graph(graph: Graph, proto: GraphProto, store: _Store) -> None:
+def _write_graph(graph: Stored, proto: GraphProto, store: _Store) -> None:
     # The model's names need not be unique, so they only decorate the tensors' numbers.
     key = {node: f"%{i} {node.name}".strip() for i, node in enumerate(graph.nodes)}
     inputs, outputs = set(graph.inputs.values()), set(graph.outputs.values())
@@ -129,20 +143,27 @@ def _write_op(op: Op, proto: Any, store: _Store) -> None:
         if isinstance(value, np.ndarray):
             attribute.type = AttributeProto.TENSOR
             store(value, attribute.t)
-        elif isinstance(value, Graph):
+        elif isinstance(value, Stored):
             attribute.type = AttributeProto.GRAPH
             _write_graph(value, attribute.g, store)
         else:
             attribute.type, attribute.s = AttributeProto.STRING, _dumps(value).encode()
 
 
-def _read_graph(proto: GraphProto, load: _Load) -> Graph:
+def _read_graph(proto: GraphProto, load: _Load, make: Callable[..., _G]) -> _G:
     nodes: dict[str, Node] = {}
     operators = _operators()
 
     def keep(key: str, node: Node, entry: Any) -> None:
         notes = _notes(entry)
         nodes[key] = replace(node, name=notes["name"], sources=_loads(notes["sources"], Source))
+
+    def attribute(stored: AttributeProto, kind: type) -> Any:
+        if stored.type == AttributeProto.TENSOR:
+            return load(stored.t)
+        if stored.type == AttributeProto.GRAPH:
+            return _read_graph(stored.g, load, make)
+        return _loads(stored.s.decode(), kind)
 
     for info in proto.input:
         keep(info.name, _loads(_notes(info)["op"], Input)(), info)
@@ -151,7 +172,7 @@ def _read_graph(proto: GraphProto, load: _Load) -> Graph:
     for entry in proto.node:
         if (kind := operators.get(entry.op_type)) is None:
             raise ModelError(f"the stage file uses the unknown operator {entry.op_type!r}")
-        op = kind(**{a.name: _read_attribute(a, kind, load) for a in entry.attribute})
+        op = kind(**{a.name: attribute(a, kind) for a in entry.attribute})
         keep(entry.output[0], op(*(nodes[key] for key in entry.input)), entry)
     notes = _notes(proto)
     inputs, outputs = (
@@ -161,15 +182,7 @@ def _read_graph(proto: GraphProto, load: _Load) -> Graph:
     features = Features.decode(json.loads(notes.get("features", "{}")))
     conditions, measured = _loads(notes["conditions"], Condition), notes.get("measures", "[]")
     measures = (Measure(name, nodes[key], bound) for name, key, bound in _loads(measured, Expr))
-    return Graph(inputs, outputs, conditions, proto.name, features, measures)
-
-
-def _read_attribute(attribute: AttributeProto, kind: type, load: _Load) -> Any:
-    if attribute.type == AttributeProto.TENSOR:
-        return load(attribute.t)
-    if attribute.type == AttributeProto.GRAPH:
-        return _read_graph(attribute.g, load)
-    return _loads(attribute.s.decode(), kind)
+    return make(inputs, outputs, conditions, proto.name, features, measures)
 
 
 def _notes(entry: Any) -> dict[str, str]:

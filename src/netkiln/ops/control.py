@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from netkiln.ir import Array, Dim, Expr, Graph, Node, Op, TensorType, dims
+from netkiln.ir import Array, Dim, Expr, Graph, Nested, Node, Op, TensorType, dims
 from netkiln.ir.dims import Symbol
 from netkiln.ir.types import BOOL
 from netkiln.ops.shapes import expect
@@ -22,7 +22,7 @@ Execute: TypeAlias = Callable[[Graph, Sequence[Array], Mapping[str, int]], list[
 
 
 @dataclass(frozen=True)
-class Control(Op):
+class Control(Nested):
     """Its own node stands for the work, and holds no tensor."""
 
     results: tuple[TensorType, ...]
@@ -137,7 +137,7 @@ class Result(Op):
 
 def within_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     """`change` applied to every body in `graph`, innermost first, and then to `graph` itself."""
-    if any(node.op.bodies for node in graph.nodes):
+    if any(isinstance(node.op, Control) for node in graph.nodes):
         new: dict[Node, Node] = {}
         for node in graph.nodes:
             op = node.op

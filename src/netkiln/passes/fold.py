@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from netkiln import reference
-from netkiln.ir import Array, Dim, Node, Shared, dims, limits, walk
+from netkiln.ir import Array, Dim, Nested, Node, Shared, dims, limits, walk
 from netkiln.ir.errors import InputError, ModelError
 from netkiln.ir.types import BOOL, INT64, is_float
 from netkiln.ops import (
@@ -39,10 +39,8 @@ _MAX_TERM = 1 << 12
 
 
 def fold_constants(node: Node, shared: Shared) -> Node | None:
-    if (
-        isinstance(node.op, Input | Constant | Dequantize)
-        or node.op.bodies
-        or not dims.is_static(node.shape)
+    if isinstance(node.op, Input | Constant | Dequantize | Nested) or not dims.is_static(
+        node.shape
     ):
         return None
     values = [x.op.value for x in node.inputs if isinstance(x.op, Constant)]

@@ -4,10 +4,10 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
-from netkiln.ir import Dim, Graph, Node, Op, Shape, TensorType, conditions, dims, walk
+from netkiln.ir import Dim, Graph, Measure, Node, Op, Shape, TensorType, conditions, dims, walk
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import UnsupportedError
-from netkiln.ir.sizes import Measure, largest
+from netkiln.ir.sizes import largest
 from netkiln.ops import If, Input, Iota, Loop, Result, Sizes, build
 from netkiln.ops.control import Control, counter
 
