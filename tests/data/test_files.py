@@ -114,7 +114,7 @@ def test_a_feature_may_be_headed_with_the_name_of_the_whole_input():
         ("x.csv", "0\n1.5\n3.5\n", "line 1: 0 may be pandas' header or a sample"),
         ("x.csv", "name,a,b,c\nbob,1,2,3\nTotal,1,2,3\n", "line 3: 'Total' heads a summary"),
         ("x.csv", "x,x\n1,2\n", "two columns headed 'x'"),
-        ("x.json", '{"x": [1, 2, 3], "x": [4, 5, 6]}', "the key 'x' twice"),
+        ("x.json", '{"x": [1, 2, 3], "x": [4, 5, 6]}', "gives 'x' twice"),
         ("x.csv", "a,b,c\n", "no row of numbers"),
         ("x.json", "[[1, 2, 3], [4, 5]]", "lists differ in length"),
         ("x.json", "[[1, null, 3]]", "null where a number should be"),

@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, fields
@@ -170,16 +171,19 @@ def _printing_to(path: Path, model: Path) -> Iterator[None]:
 def _target_options() -> dict[str, Any]:
     """A flag for each field of each target's `Options`. The target itself checks the value."""
     kinds: dict[str, Any] = {}
-    helps: dict[str, list[str]] = {}
+    helps: dict[str, dict[str, str]] = defaultdict(lambda: defaultdict(str))
     owners = {f"{target}: ": targets.find(target).Options for target in targets.MODULES}
     for target, options in ({"": PrePostProcessing} | owners).items():
         hints = get_type_hints(options)
         for field in fields(options):
             offered = get_args(hints[field.name]) or (hints[field.name],)
             kinds[field.name] = next((k for k in (bool, float, int) if k in offered), str)
-            helps.setdefault(field.name, []).append(f"{target}{field.metadata['help']}")
+            said, text = helps[field.name], field.metadata["help"]
+            said[text] = said[text].replace(":", ",") + target
     return {
-        name: Annotated[kind | None, typer.Option(help=" ".join(helps[name]))]
+        name: Annotated[
+            kind | None, typer.Option(help=" ".join(b + a for a, b in helps[name].items()))
+        ]
         for name, kind in kinds.items()
     }
 

@@ -6,7 +6,6 @@ import json
 import tokenize
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from netkiln.data import fitting, tables
 from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.features import PLAIN, Features
-from netkiln.ir.files import to_json, whole
+from netkiln.ir.files import from_json, to_json, whole
 from netkiln.ir.types import is_float
 
 TABLES = (".csv", ".tsv")
@@ -207,7 +206,7 @@ def _read_pb(path: Path) -> dict[str, Array]:
 
 def _read_json(path: Path, names: Collection[str]) -> dict[str, Array]:
     """Nested lists of numbers, or an object that holds them by input name."""
-    found = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    found = from_json(path)
     named = found if isinstance(found, dict) else {"": found}
     named = {key: value for key, value in named.items() if key in names} or named
     arrays = {}
@@ -221,12 +220,6 @@ def _read_json(path: Path, names: Collection[str]) -> dict[str, Array]:
         whole = all(isinstance(cell, int) for cell in cells.flat)
         arrays[name] = cells.astype(np.int64 if whole else np.float64)
     return arrays
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"it has the key {repeated[0]!r} twice")
-    return dict(pairs)
 
 
 def _write_picture(path: Path, outputs: Mapping[str, Array], features: Features) -> None:

@@ -24,14 +24,12 @@ MODULES = {
 ON_THE_CPU = ("cpu", "reference")
 #: The targets that take only a model's integer core.
 HARDWARE = ("dataflow", "accel")
-#: Where `trace=True` puts the waveform.
-_TRACE = "trace.vcd"
 
 
 class Target(Protocol):
     """A target is a module with these names.
 
-    A hardware target's `open` gives a `hardware.seam.Core`, and it may also have:
+    A hardware target's `open` gives a `hardware.protocol.Core`, and it may also have:
 
     - `declines(graph)`: the nodes that it refuses once it sees a segment whole, with the reasons;
     - `split(options, graphs)`: the options of each segment, if it can take several;
@@ -68,6 +66,4 @@ def options(name: str, given: Mapping[str, Any]) -> Any:
             listed = ", ".join([*valid, *pre_post_processing.NAMES, "limits"])
             raise OptionError(f"the {name} target has no option {option!r}; its options: {listed}")
     plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
-    if isinstance(plain.get("trace"), bool):
-        plain["trace"] = _TRACE if plain["trace"] else None
     return kind(**plain)

@@ -78,6 +78,19 @@ def _clear(scratch: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def from_json(path: str | PathLike[str]) -> Any:
+    """What a user's JSON file holds. A key that it gives two values is a `ValueError`."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) is not value and found[key] != value:
+                raise ValueError(f"it gives {key!r} twice")
+        return found
+
+    return json.loads(Path(path).read_bytes(), object_pairs_hook=unambiguous)
+
+
 def to_json(value: Any) -> str:
     """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
     return json.dumps(_finite(value), allow_nan=False)

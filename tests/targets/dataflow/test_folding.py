@@ -106,8 +106,8 @@ def test_an_impossible_setting_is_refused_with_the_nearest_that_works(model, ent
 
 def test_a_file_that_is_no_folding_of_this_model_is_refused(model, tmp_path):
     (path := tmp_path / "folding.json").write_text('{"MVAU_hls_0": {"PE": 2},}')
-    assert f"{path} is not a folding in JSON" in refusal(model, folding=path)
-    assert "cannot read the folding" in refusal(model, folding=tmp_path / "absent.json")
+    assert f"folding {path}: it is not JSON" in refusal(model, folding=path)
+    assert "absent.json: cannot read it" in refusal(model, folding=tmp_path / "absent.json")
     assert "no entry for any layer" in refusal(model, folding={"conv1": {"PE": 2}})
 
 

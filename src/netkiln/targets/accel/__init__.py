@@ -69,11 +69,11 @@ def run_units(graph: Graph, options: Options, tensors: Mapping[Node, Array]) -> 
         return
     build = _build(program, options)
     with tempfile.TemporaryDirectory(prefix="netkiln-") as scratch:
-        files = {k: x.encode() if isinstance(x, str) else x for k, x in build.files.items()}
-        folders.write(Path(scratch), files)
+        folders.write(Path(scratch), build.files)
         core = Core(Path(scratch), build.recipe)
         values = core.run_many({name: tensors[x][None] for name, x in graph.inputs.items()})
-    for layer, row, cycles in zip(layers, program.rows, core.counted["layer_cycles"], strict=True):
+    counted = core.measured.get("layer_cycles") or [row["cycles"] for row in program.rows]
+    for layer, row, cycles in zip(layers, program.rows, counted, strict=True):
         slack = float("inf") if options.stall else _TOLERANCE * cycles + _SLACK
         if not layer.is_partial:
             yield UnitRun(

@@ -1,28 +1,22 @@
 """A core's sources: the RTL and both simulators, with headers made from the instruction table."""
 
-from importlib import resources
-
+from netkiln.hardware import library
 from netkiln.runtime.templates import render, source
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import BUFFERS, Config
 
 TOP = "nk_accel"
+_SIMULATORS = ("sim/harness.h", "sim/model.c", "sim/testbench.cpp")
 
 
 def sources(config: Config) -> dict[str, str]:
     """The files of `rtl/` and `sim/`. They depend on the core alone, and on no program."""
     tables = {"constants": _constants(config), "records": list(map(_record, isa.RECORDS))}
-    files = {}
-    for folder in ("rtl", "sim"):
-        names = (path.name for path in resources.files(__package__).joinpath(folder).iterdir())
-        for name in sorted(names, key=lambda name: (not name.startswith("nk_isa."), name)):
-            path = f"{folder}/{name}"
-            if name.endswith(".j2"):
-                files[path.removesuffix(".j2")] = render(__package__, path, **tables)
-            else:
-                files[path] = source(__package__, path)
-    listed = (path.removeprefix("rtl/") for path in files if path.startswith("rtl/"))
-    return files | {"rtl/files.f": "".join(f"{name}\n" for name in listed)}
+    top = {"nk_isa.sv": render(__package__, "rtl/nk_isa.sv.j2", **tables)}
+    top[f"{TOP}.sv"] = source(__package__, f"rtl/{TOP}.sv")
+    simulators = {name: source(__package__, name) for name in _SIMULATORS}
+    simulators["sim/nk_isa.h"] = render(__package__, "sim/nk_isa.h.j2", **tables)
+    return library.files(__package__, top) | simulators
 
 
 def _constants(config: Config) -> dict[str, int]:
@@ -32,7 +26,6 @@ def _constants(config: Config) -> dict[str, int]:
         "BUFFER": {member.name: member.value for member in isa.Buffer},
         "ELEMENT": {member.name: member.value for member in isa.Element},
         "REGISTER": isa.REGISTERS,
-        "DELAY": isa.DELAYS,
     }
     return {
         "BLOCK": config.block,

@@ -246,8 +246,8 @@ def waits(instruction: Instruction) -> tuple[int, int, int]:
     return 0, instruction.after_compute, instruction.after_store
 
 
-def encode(record: Instruction | Scale) -> bytes:
-    word = 0 if isinstance(record, Scale) else record.opcode
+def encode(record: Instruction) -> bytes:
+    word = record.opcode
     for name, offset, bits, signed, _, meaning in table(type(record)):
         value = int(getattr(record, name))
         if (value + (signed << bits - 1)) >> bits:
@@ -256,7 +256,7 @@ def encode(record: Instruction | Scale) -> bytes:
                 f"for {name} ({meaning}), which cannot hold {value:,}"
             )
         word |= (value & (1 << bits) - 1) << offset
-    return word.to_bytes(SCALE_BYTES if isinstance(record, Scale) else INSTRUCTION_BYTES, "little")
+    return word.to_bytes(INSTRUCTION_BYTES, "little")
 
 
 def decode(binary: bytes) -> Iterator[Instruction]:

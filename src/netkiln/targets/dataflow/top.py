@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
 from netkiln.codegen import c
-from netkiln.hardware import verilator
+from netkiln.hardware import library, verilator
 from netkiln.hardware.images import hex_words
 from netkiln.hardware.packing import pack
 from netkiln.ir.dims import ceil_div
@@ -24,8 +23,6 @@ BENCH_SOURCES = ("sim/nk_source.sv", "sim/nk_sink.sv", "sim/testbench.sv", "sim/
 #: Loops over lanes stay loops, which keeps the C++ short.
 BENCH_FLAGS = ("-DNK_DRIVEN", "--unroll-count", "4096", "--unroll-stmts", "600")
 WEIGHTS = "rtl/weights.bin"
-
-_INSTANCE = re.compile(r"^ *(nk_\w+) #", re.M)
 
 
 @dataclass(frozen=True)
@@ -77,25 +74,11 @@ def files(design: Design) -> dict[str, str | bytes]:
         "padded": lambda wire: 8 * ceil_div(wire.stream.width, 8),
     }
     top = render(__package__, "rtl/top.sv.j2", **values)
-    modules = _library(top) | {f"{TOP}.sv": top}
-    made |= {f"rtl/{name}": text for name, text in modules.items()}
-    made["rtl/files.f"] = "".join(f"{name}\n" for name in modules)
+    made |= library.files(__package__, {f"{TOP}.sv": top})
     made["sim/testbench.sv"] = render(__package__, "sim/testbench.sv.j2", **values)
     made |= {name: source(__package__, name) for name in BENCH_SOURCES if name not in made}
     check = ["$(SIMULATE) +folder=../check +check"]
     return made | verilator.makefile(BENCH, BENCH_SOURCES, check, BENCH_FLAGS)
-
-
-def _library(top: str) -> dict[str, str]:
-    """The modules that `top` needs, and those that they need."""
-    found: dict[str, str] = {}
-    pending = _INSTANCE.findall(top)
-    while pending:
-        name = f"{pending.pop()}.sv"
-        if name not in found:
-            found[name] = source(__package__, f"rtl/{name}")
-            pending += _INSTANCE.findall(found[name])
-    return dict(sorted(found.items()))
 
 
 def _quoted(name: str) -> str:

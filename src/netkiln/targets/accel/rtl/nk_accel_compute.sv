@@ -84,8 +84,10 @@ module nk_accel_compute (
       .read_address_i (uop_q[UOP_SLOT+:UOP_ROW]),
       .data_o         (uops)
   );
-  nk_accel_delay #(.WIDTH(UOP_SLOT)) slots (.clk_i, .data_i(uop_q[UOP_SLOT-1:0]), .data_o(slot));
-  nk_accel_delay #(.WIDTH(22), .CYCLES(3)) pixels (.clk_i, .data_i(pixel_q), .data_o(pixel));
+  nk_delay #(.WIDTH(UOP_SLOT), .CYCLES(2)) slots (
+      .clk_i, .rst_i(1'b0), .advance_i(1'b1), .data_i(uop_q[UOP_SLOT-1:0]), .data_o(slot));
+  nk_delay #(.WIDTH(22), .CYCLES(3)) pixels (
+      .clk_i, .rst_i(1'b0), .advance_i(1'b1), .data_i(pixel_q), .data_o(pixel));
 
   always_ff @(posedge clk_i) begin
     address_q <= pixel + offset_q;

@@ -42,6 +42,8 @@ module nk_accel_pair (
     end
   end
 
-  nk_accel_sum #(.COUNT(BLOCK)) even_sum (.clk_i, .enable_i, .terms_i(evens), .sum_o(even_o));
-  nk_accel_sum #(.COUNT(BLOCK)) odd_sum (.clk_i, .enable_i, .terms_i(odds), .sum_o(odd_o));
+  nk_adder_tree #(.TERMS(BLOCK), .IN_BITS(16), .OUT_BITS(16 + $clog2(BLOCK))) even_sum (
+      .clk_i, .advance_i(enable_i), .terms_i(evens), .sum_o(even_o));
+  nk_adder_tree #(.TERMS(BLOCK), .IN_BITS(16), .OUT_BITS(16 + $clog2(BLOCK))) odd_sum (
+      .clk_i, .advance_i(enable_i), .terms_i(odds), .sum_o(odd_o));
 endmodule

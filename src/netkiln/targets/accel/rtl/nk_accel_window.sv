@@ -36,7 +36,8 @@ module nk_accel_window (
     );
   end
 
-  nk_accel_delay #(.WIDTH(BYTE + 1)) later (.clk_i, .data_i(address_i[BYTE:0]), .data_o(shift));
+  nk_delay #(.WIDTH(BYTE + 1), .CYCLES(2)) later (
+      .clk_i, .rst_i(1'b0), .advance_i(1'b1), .data_i(address_i[BYTE:0]), .data_o(shift));
 
   assign ring  = {banks[8*BLOCK-1:0], banks};
   assign bytes = ring[{1'b0, shift, 3'd0}+:8*BLOCK];

@@ -12,7 +12,7 @@
  *   --stalls PERCENT      how often each AXI channel stalls, at random (RTL only)
  *   --trace FILE          write a waveform (RTL only)
  *
- * Each sample prints one line of JSON.
+ * Each sample prints one line of JSON. Only the RTL counts cycles.
  */
 #ifndef NK_HARNESS_H
 #define NK_HARNESS_H

@@ -1,23 +1,17 @@
-/* The fast simulator. It runs a whole instruction at a time, bit for bit as the RTL does, and
- * works out the cycle at which each one starts and ends. */
+/* The fast simulator. It runs a whole instruction at a time, bit for bit as the RTL does, in an
+ * order that the tokens allow. It counts bytes but no cycles: the build's report predicts those. */
 #include "harness.h"
 #include "nk_isa.h"
-#include "port.h"
 
 enum { LOAD, COMPUTE, STORE, UNITS };
-enum { BEATS = 8 * BLOCK / BUS_BITS, PHASES = 4, INPUT_BYTES = INPUT_ENTRIES * BLOCK };
+enum { INPUT_BYTES = INPUT_ENTRIES * BLOCK };
 
 typedef struct {
     uint8_t words[QUEUE][INSTRUCTION_BYTES];
-    /* An instruction arrives `delay` cycles from the end of the load that fetched it. */
-    int64_t fetcher[QUEUE], delay[QUEUE], fetched, started;
-    int64_t ends[1 << TOKEN_BITS]; /* the cycle at which each token comes; the first stands for none */
+    int64_t fetched, finished;
 } unit_t;
 
 static unit_t units[UNITS];
-static port_t acc_port, dram_port;
-/* When the store that is under way can first write, and the beats that it writes. */
-static int64_t first_write, write_beats;
 /* The input buffer's first vector is repeated after its last, for a read that wraps around. */
 static uint8_t input_buffer[INPUT_ENTRIES + 1][BLOCK];
 static int8_t weight_buffer[WEIGHT_ENTRIES * BLOCK][BLOCK];
@@ -26,19 +20,15 @@ static uint8_t uop_buffer[UOP_ENTRIES][BLOCK], skip_buffer[SKIP_ENTRIES][BLOCK];
 static uint8_t scale_buffer[SCALE_ENTRIES * SCALE_BYTES][BLOCK];
 static uint8_t rescale_buffer[RESCALE_ENTRIES * SCALE_BYTES][BLOCK];
 
-#define NEVER INT64_MAX
 #define ENTRY(buffer, index) buffer[(uint64_t)(index) % (sizeof buffer / sizeof buffer[0])]
 
-static int64_t *latest_end(int index) { return &units[index].ends[units[index].started]; }
+static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
-static void enqueue(const uint8_t *word, int64_t delay) {
+static void enqueue(const uint8_t *word) {
     int64_t opcode = field(word, 0, OPCODE_BITS, 0);
     unit_t *unit = &units[opcode == OPCODE_GEMM ? COMPUTE : opcode == OPCODE_STORE ? STORE : LOAD];
-    if (unit->fetched - unit->started == QUEUE) fail("an instruction queue overflows");
-    int64_t slot = unit->fetched++ % QUEUE;
-    memcpy(unit->words[slot], word, INSTRUCTION_BYTES);
-    unit->fetcher[slot] = units[LOAD].started;
-    unit->delay[slot] = delay;
+    if (unit->fetched - unit->finished == QUEUE) fail("an instruction queue overflows");
+    memcpy(unit->words[unit->fetched++ % QUEUE], word, INSTRUCTION_BYTES);
 }
 
 static void write_vector(int64_t buffer, int64_t at, const uint8_t *vector) {
@@ -59,19 +49,13 @@ static void write_vector(int64_t buffer, int64_t at, const uint8_t *vector) {
     else if (buffer == BUFFER_SKIP) memcpy(ENTRY(skip_buffer, at), vector, BLOCK);
 }
 
-static void load(const job_t *job, counts_t *counts, load_t op, int64_t start) {
-    int64_t pitch = op.left + op.columns + op.right, read = op.planes * op.rows * op.columns;
-    int64_t written = op.planes * (op.top + op.rows + op.bottom) * pitch, at = op.at;
-    int64_t wait = read ? larger(job->latency - op.top * pitch - op.left, 0) : 0;
-    request(&dram_port, start + DELAY_LOAD + wait + written - read, read * BEATS);
+static void load(const job_t *job, counts_t *counts, load_t op) {
+    int64_t read = op.planes * op.rows * op.columns, at = op.at;
     counts->read_bytes += read * BLOCK;
 
     if (op.buffer == BUFFER_PROGRAM) {
         const uint8_t *words = dram_at(job, op.dram * BLOCK, read * BLOCK);
-        for (int64_t left = read * BLOCK; left > 0; words += INSTRUCTION_BYTES) {
-            left -= INSTRUCTION_BYTES;
-            enqueue(words, DELAY_FETCH - left * BEATS / BLOCK);
-        }
+        for (int64_t i = 0; i < read * BLOCK; i += INSTRUCTION_BYTES) enqueue(words + i);
         return;
     }
     for (int64_t plane = 0; plane < op.planes; plane++)
@@ -88,12 +72,12 @@ static void load(const job_t *job, counts_t *counts, load_t op, int64_t start) {
             }
 }
 
-static void gemm(gemm_t op, int64_t start) {
+static void gemm(gemm_t op) {
     /* Each filter's weights, and each pixel's window, become one row: compilers vectorise that. */
     static int16_t filters[WEIGHT_ENTRIES * BLOCK * BLOCK], window[WEIGHT_ENTRIES * BLOCK];
     static int64_t offsets[WEIGHT_ENTRIES];
     if (op.steps > WEIGHT_ENTRIES) fail("a product overflows the weight buffer");
-    int length = (int)op.steps * BLOCK, levels = 0;
+    int length = (int)op.steps * BLOCK;
     for (int step = 0; step < op.steps; step++) {
         int64_t byte = 4 * (op.uop + step);
         offsets[step] = field(ENTRY(uop_buffer, byte / BLOCK) + byte % BLOCK, 0, 32, 0);
@@ -119,10 +103,6 @@ static void gemm(gemm_t op, int64_t start) {
             sums[filter] = (op.accumulate ? sums[filter] : 0) + (uint32_t)sum;
         }
     }
-    while (1 << levels < BLOCK) levels++;
-    int64_t pixels = op.rows * op.columns, first = start + DELAY_GEMM;
-    claim(&acc_port, first, first + pixels * op.steps, pixels * op.accumulate);
-    *latest_end(COMPUTE) = first + pixels * op.steps + levels;
 }
 
 static int64_t requantise(const scale_t *scale, int64_t value, int64_t other) {
@@ -157,7 +137,7 @@ static int64_t second_term(const store_t *op, int64_t pixel, int channel) {
     return op->skip_type ? field(bytes, 0, bits, op->skip_type != ELEMENT_UINT8) : 0;
 }
 
-static void store(const job_t *job, counts_t *counts, store_t op, int64_t start) {
+static void store(const job_t *job, counts_t *counts, store_t op) {
     int size = op.wide ? 4 : 1;
     for (int channel = 0; channel < BLOCK; channel++) {
         const uint8_t *first = (uint8_t *)&ENTRY(scale_buffer, op.scale * SCALE_BYTES);
@@ -177,69 +157,41 @@ static void store(const job_t *job, counts_t *counts, store_t op, int64_t start)
             }
         }
     }
-    int64_t vectors = op.rows * op.columns * size;
-    int64_t each = op.window_rows * op.window_columns * PHASES / size;
-    counts->written_bytes += vectors * BLOCK;
-    request(&acc_port, start, vectors * each);
-    first_write = start + DELAY_STORE + each;
-    write_beats = vectors * BEATS;
+    counts->written_bytes += op.rows * op.columns * size * BLOCK;
 }
 
-/* An instruction that starts `now` may move the ends of the store and the load that are under way. */
-static void retime(const job_t *job, int64_t now) {
-    if (now < *latest_end(STORE)) {
-        int64_t stop = larger(served(&acc_port) + DELAY_STORE + BEATS, first_write + write_beats);
-        claim(&dram_port, first_write, stop, write_beats);
-        *latest_end(STORE) = stop + job->latency;
-    }
-    if (now < *latest_end(LOAD)) *latest_end(LOAD) = larger(served(&dram_port), now);
-}
-
-/* When the unit's next instruction starts: never, if it has none or waits for what has not started. */
-static int64_t next_start(int index) {
-    unit_t *unit = &units[index];
-    if (unit->started == unit->fetched) return NEVER;
-    int64_t slot = unit->started % QUEUE;
-    int64_t start = larger(units[LOAD].ends[unit->fetcher[slot]] + unit->delay[slot], *latest_end(index));
+/* Whether the unit has an instruction, and the other two have given the tokens that it names. */
+static int can_start(int index) {
+    const unit_t *unit = &units[index];
+    if (unit->finished == unit->fetched) return 0;
+    const uint8_t *word = unit->words[unit->finished % QUEUE];
     for (int other = 0, offset = OPCODE_BITS; other < UNITS; other++) {
         if (other == index) continue;
-        int64_t tokens = field(unit->words[slot], offset, TOKEN_BITS, 0);
-        if (tokens > units[other].started) return NEVER;
-        start = larger(start, units[other].ends[tokens]);
+        if (field(word, offset, TOKEN_BITS, 0) > units[other].finished) return 0;
         offset += TOKEN_BITS;
     }
-    return start;
+    return 1;
 }
 
 static void simulate(const job_t *job, counts_t *counts) {
-    for (int i = 0; i < UNITS; i++) units[i].fetched = units[i].started = 0;
-    acc_port = dram_port = (port_t){0};
+    for (int i = 0; i < UNITS; i++) units[i].fetched = units[i].finished = 0;
     load_t boot = {.buffer = BUFFER_PROGRAM, .dram = job->program / BLOCK, .planes = 1, .rows = 1,
                    .columns = PAGE * INSTRUCTION_BYTES / BLOCK};
-    units[LOAD].fetched = units[LOAD].started = 1;
-    load(job, counts, boot, DELAY_BOOT);
-    *latest_end(LOAD) = served(&dram_port);
+    units[LOAD].fetched = units[LOAD].finished = 1;
+    load(job, counts, boot);
     for (;;) {
         int index = LOAD;
-        for (int i = 1; i < UNITS; i++) index = next_start(i) < next_start(index) ? i : index;
-        unit_t *unit = &units[index];
-        int64_t start = next_start(index);
-        if (start == NEVER || start > job->limit || unit->started + 1 == 1 << TOKEN_BITS)
+        while (index < UNITS && !can_start(index)) index++;
+        if (index == UNITS || units[index].finished + 1 == 1 << TOKEN_BITS)
             fail("the program hangs after %" PRId64 " loads, %" PRId64 " gemms and %" PRId64 " stores",
-                 units[LOAD].started, units[COMPUTE].started, units[STORE].started);
-        const uint8_t *word = unit->words[unit->started++ % QUEUE];
+                 units[LOAD].finished, units[COMPUTE].finished, units[STORE].finished);
+        const uint8_t *word = units[index].words[units[index].finished++ % QUEUE];
         int64_t opcode = field(word, 0, OPCODE_BITS, 0);
-        if (opcode == OPCODE_END) {
-            counts->cycles = start + DELAY_END;
-            break;
-        }
-        *latest_end(index) = NEVER;
-        if (opcode == OPCODE_LOAD) load(job, counts, decode_load(word), start);
-        else if (opcode == OPCODE_GEMM) gemm(decode_gemm(word), start);
-        else store(job, counts, decode_store(word), start);
-        retime(job, start);
+        if (opcode == OPCODE_END) return;
+        if (opcode == OPCODE_LOAD) load(job, counts, decode_load(word));
+        else if (opcode == OPCODE_GEMM) gemm(decode_gemm(word));
+        else store(job, counts, decode_store(word));
     }
-    for (int i = 0; i < job->mark_count; i++) counts->marked[i] = ENTRY(units[STORE].ends, job->marks[i]);
 }
 
 int main(int argc, char **argv) { return harness(argc, argv); }

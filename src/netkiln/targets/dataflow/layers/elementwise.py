@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import or_
 
@@ -45,6 +45,26 @@ class _Elementwise(Layer):
 
     def cycles(self, fold: Fold) -> int:
         return self._stream(self.node, fold).beats
+
+    def _unit(
+        self,
+        module: str,
+        parameters: Mapping[str, Parameter],
+        takes: tuple[Stream, ...],
+        gives: Stream,
+        used: Resources,
+        images: Callable[[], Mapping[str, str]] = dict,
+        *,
+        latency: int,
+    ) -> list[Unit]:
+        """A beat in and a beat out in every step. With one input it needs no buffer."""
+        follows = len(takes) == 1
+
+        def pace() -> Pace:
+            return Pace(gives.beats) if follows else Pace(gives.beats).taking(len(takes))
+
+        unit = Unit(self.name, module, parameters, takes, gives, latency, pace, used, follows)
+        return [replace(unit, images=images)]
 
 
 def _readable(style: Style) -> Style:
@@ -108,21 +128,9 @@ class Thresholds(_Elementwise):
             luts = x.bits * (0.7 * stages + (len(self.table) - stages) / 3)
         lanes = costs.logic(part, fold.pe * luts + 4, fold.pe * stages * (x.bits + stages / 2))
         used = sum((memory for _, memory in roms), lanes)
-        pace = Pace(made.beats)
-        return [
-            Unit(
-                self.name,
-                "nk_threshold",
-                parameters,
-                takes=(given,),
-                gives=made,
-                latency=stages + 1,
-                pace=lambda: pace,
-                resources=used,
-                follows=True,
-                images=images,
-            )
-        ]
+        return self._unit(
+            "nk_threshold", parameters, (given,), made, used, images, latency=stages + 1
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,21 +222,8 @@ class Scale(_Elementwise):
         luts = sum_bits * (len(takes) + 0.2) + whole * shift_bits / 2
         luts += whole + made.coding.bits if self.levels else 0
         lanes = costs.logic(part, luts, x.bits + 3 * sum_bits + whole, blocks) * fold.pe
-        single = len(takes) == 1
-        return [
-            Unit(
-                self.name,
-                "nk_requantize",
-                parameters,
-                takes=takes,
-                gives=made,
-                latency=5,
-                pace=lambda: Pace(made.beats) if single else Pace(made.beats).taking(len(takes)),
-                resources=memory + lanes,
-                follows=single,
-                images=images,
-            )
-        ]
+        used = memory + lanes
+        return self._unit("nk_requantize", parameters, takes, made, used, images, latency=5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,18 +242,8 @@ class Combine(_Elementwise):
         if self.function == "mul":
             luts, blocks = 0, costs.multipliers(part, x.bits + 1, x.bits + 1)
         lanes = costs.logic(part, luts, 2 * x.bits + made.coding.bits, blocks) * fold.pe
-        return [
-            Unit(
-                self.name,
-                "nk_combine",
-                parameters,
-                takes=(given, given),
-                gives=made,
-                latency=2,
-                pace=lambda: Pace(made.beats).taking(2),
-                resources=lanes + costs.logic(part, 3, 2),
-            )
-        ]
+        used = lanes + costs.logic(part, 3, 2)
+        return self._unit("nk_combine", parameters, (given, given), made, used, latency=2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -285,18 +270,4 @@ class Lookup(_Elementwise):
         parameters: dict[str, Parameter] = {"PE": fold.pe, "IN_BITS": x.bits, "OUT_BITS": y.bits}
         parameters |= {"BLOCK": style == "block", "FILE": f"{self.name}.mem"}
         used = (memory + Resources(ff=y.bits)) * fold.pe
-        pace = Pace(made.beats)
-        return [
-            Unit(
-                self.name,
-                "nk_lookup",
-                parameters,
-                takes=(given,),
-                gives=made,
-                latency=2,
-                pace=lambda: pace,
-                resources=used,
-                follows=True,
-                images=images,
-            )
-        ]
+        return self._unit("nk_lookup", parameters, (given,), made, used, images, latency=2)
