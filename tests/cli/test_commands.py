@@ -127,7 +127,7 @@ def test_names_are_not_markup_or_terminal_codes(netkiln):
         (["build", MODEL, "--shape", "image=1,a"], "--shape takes"),
         (["build", MODEL, "--shape", "x=1,1,16,16"], "'x'"),
         (["build", MODEL, "--isa", "sse"], "avx2"),
-        (["build", MODEL, "--dump-stages", "x.npy"], "cannot write stages"),
+        (["build", MODEL, "--dump-stages", "x.npy"], "cannot make the folder x.npy"),
         (["verify", MODEL, "--target", "reference", "--threads", 1], "no option 'threads'"),
     ],
 )

@@ -18,7 +18,7 @@ def test_points_are_listed_plotted_and_written_for_building(tmp_path, monkeypatc
     lines = capsys.readouterr().out.splitlines()
     assert [line.split() for line in lines[1:4]] == [  # The model has two hardware segments.
         ["1", "narrow", "2,000", "50,000", "500", "0", "2%"],
-        ["2", "wasteful", "2,000", "50,000", "9,000", "0", "37%", "outdone"],
+        ["2", "wasteful", "2,000", "50,000", "9,000", "0", "37%", "dominated"],
         ["3", "<b>wide</b>", "50", "2,000,000", "9,000", "39", "139%", "does", "not", "fit"],
     ]
     assert lines[-1] == "  netkiln build net.onnx --target toy --config 'my points/point-N.json'"

@@ -7,6 +7,8 @@ import pytest
 import netkiln
 from netkiln.hardware import images, parts, synthesis
 
+DESIGN = {"top": "scaler", "clock": "ap_clk", "clock_mhz": 100}
+
 
 @pytest.fixture
 def scaler(tmp_path):
@@ -21,19 +23,19 @@ def scaler(tmp_path):
 @pytest.mark.synth
 @pytest.mark.parametrize("part", ["xc7z020", "ecp5-25f"])
 def test_resources_are_counted_for_each_instance(scaler, part):
-    found = synthesis.synthesize(scaler, "scaler", parts.find(part))
-    assert (found.total.bram36, found.total.dsp) == (0.5, 1)
-    assert 300 <= found.total.ff <= 332
-    used = {name: (own.bram36, own.dsp) for name, own in found.instances.items()}
+    found = synthesis.synthesize(scaler, DESIGN, parts.find(part), route=True)
+    assert (found["total"]["bram36"], found["total"]["dsp"]) == (0.5, 1)
+    assert 300 <= found["total"]["ff"] <= 332
+    used = {name: (own["bram36"], own["dsp"]) for name, own in found["instances"].items()}
     assert used == {"weights": (0.5, 0), "multiply": (0, 1)}
     if part == "xc7z020":
-        assert found.fmax_mhz is None
+        assert found["fmax_mhz"] is None
     else:
-        assert 50 < found.fmax_mhz < 200
-        assert [cell.split(".")[0] for cell in found.critical_path] == ["weights", "multiply"]
+        assert 50 < found["fmax_mhz"] < 200
+        assert [cell.split(".")[0] for cell in found["critical_path"]] == ["weights", "multiply"]
 
 
 def test_without_yosys_the_message_names_the_extra(scaler, monkeypatch):
     monkeypatch.setenv("YOSYS", "absent-yosys")
     with pytest.raises(netkiln.Error, match=r"netkiln\[synth\]"):
-        synthesis.synthesize(scaler, "scaler", parts.find("xc7z020"))
+        synthesis.synthesize(scaler, DESIGN, parts.find("xc7z020"), route=True)

@@ -10,7 +10,7 @@ import pytest
 
 from netkiln.ir import Range, TensorType, dims
 from netkiln.ir.errors import BuildError
-from netkiln.ir.files import whole
+from netkiln.ir.files import atomic_write
 from netkiln.runtime import folder
 from netkiln.runtime.build import Build
 
@@ -169,7 +169,7 @@ def test_the_next_save_clears_up_after_a_killed_one(saved, renames):
 
 def test_a_save_in_progress_and_a_users_hidden_folder_are_left_alone(saved):
     folder.write(saved.parent, {".netkiln-cache/entry": "mine"})
-    with whole(saved.parent / "result.txt") as other:
+    with atomic_write(saved.parent / "result.txt") as other:
         other.write_text("half")
         folder.publish(saved, files(source="new"))
     assert (saved.parent / "result.txt").exists() and (saved.parent / ".netkiln-cache").exists()

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from netkiln import passes
-from netkiln.driver import hardware_build, outline, profiling, targets, variants
+from netkiln.driver import outline, profiling, targets, variants
 from netkiln.driver.executable import Executable, cached
 from netkiln.driver.hardware_runner import HardwareRunner
 from netkiln.driver.origin import Origin
 from netkiln.frontends.known import ValueNeededError
+from netkiln.hardware import parts, synthesis
 from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import BuildError, InputError, OptionError
 from netkiln.ir.files import as_path
@@ -117,7 +118,9 @@ class Program:
             choices = " or ".join(targets.HARDWARE)
             raise OptionError(f"a {self.target} build has no RTL to synthesise; use {choices}")
         design = self._manifest.recipe["design"]
-        found = hardware_build.synthesize(self._entry.path, design, part or design["part"], route)
+        found = synthesis.synthesize(
+            self._entry.path, design, parts.find(part or design["part"]), route
+        )
         own_part = found["part"] == design["part"]
         return found | {"estimated": self.report.get("resources") if own_part else None}
 

@@ -9,8 +9,7 @@ import typer
 
 from netkiln.cli.flags import Json, Model, compiling
 from netkiln.driver.exploration import explore
-from netkiln.ir.errors import BuildError
-from netkiln.ir.files import whole
+from netkiln.ir.files import atomic_write, make_folder
 from netkiln.report import tradeoffs
 from netkiln.report.terminal import show, show_json, show_table
 from netkiln.runtime import folder, progress
@@ -44,12 +43,9 @@ def command(
         f"point-{n}.json": dumps(p["setting"], indent=2) + "\n" for n, p in enumerate(points, 1)
     }
     texts["explore.html"] = tradeoffs.page(found, building)
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        with whole(output / "explore.html") as page:
-            folder.write(page.parent, texts)
-    except OSError as error:
-        raise BuildError(f"cannot write to {output}: {error.strerror}") from None
+    make_folder(output)
+    with atomic_write(output / "explore.html") as page:
+        folder.write(page.parent, texts)
     if json:
         show_json(found)
         return

@@ -21,7 +21,7 @@ from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import EVERY_INPUT
 from netkiln.ir import Graph
 from netkiln.ir.errors import OptionError
-from netkiln.ir.files import whole
+from netkiln.ir.files import atomic_write
 from netkiln.ir.limits import DEFAULTS
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.runtime.folder import MANIFEST
@@ -160,11 +160,8 @@ def _printing_to(path: Path, model: Path) -> Iterator[None]:
             yield
         except typer.Exit as chosen:
             ending = chosen
-    try:
-        with whole(path) as file:
-            file.write_text(printed.getvalue(), encoding="utf-8")
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from None
+    with atomic_write(path) as file:
+        file.write_text(printed.getvalue(), encoding="utf-8")
     raise ending
 
 

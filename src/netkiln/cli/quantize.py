@@ -36,17 +36,15 @@ def command(
     limits: Limits = None,
     json: Json = False,
 ) -> None:
-    graph, scaling = (
-        Model(model, shape or [], {"limits": limits}).graph(),
-        PrePostProcessing(divide, mean, std),
-    )
+    graph = Model(model, shape or [], {"limits": limits}).graph()
+    scaling = PrePostProcessing(divide, mean, std)
     output = output or Path(f"{model.stem}_int8.onnx")
     if output.exists() and any(x.exists() and output.samefile(x) for x in (model, samples)):
         raise OptionError(f"cannot write {output}: it is an input of this command")
     if not output.parent.is_dir():
         raise OptionError(f"cannot write {output}: there is no folder {output.parent}")
     raw = scaling.applied(graph)
-    feed = datasets.samples(samples, {k: x.type for k, x in raw.inputs.items()}, raw.features)
+    feed = datasets.samples(samples, raw.input_types, raw.features)
     done = Quantization(graph, feed, scaling, compile)
     done.graph.save(output)
     result = {"output": str(output), "samples": done.count, **done.errors()}

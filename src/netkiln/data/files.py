@@ -17,7 +17,7 @@ from netkiln.data import fitting, tables
 from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.features import PLAIN, Features
-from netkiln.ir.files import from_json, to_json, whole
+from netkiln.ir.files import atomic_write, from_json, to_json
 from netkiln.ir.types import is_float
 
 TABLES = (".csv", ".tsv")
@@ -152,23 +152,20 @@ def write_outputs(
     path: Path, outputs: Mapping[str, Array], features: Features, rows: int | None
 ) -> None:
     """`rows` is the number of samples that the outputs' first axis holds, if it holds samples."""
-    try:
-        with whole(path) as file:
-            match path.suffix.lower():
-                case ".npy":
-                    file.write_bytes(_npy(outputs))
-                case ".npz":
-                    file.write_bytes(_npz(outputs))
-                case ".json":
-                    file.write_text(to_json(as_lists(outputs, features)) + "\n")
-                case ".csv":
-                    stacked = all(y.shape[:1] == (rows,) for y in outputs.values())
-                    columns = {k: _portable(y if stacked else y[None]) for k, y in outputs.items()}
-                    file.write_bytes(tables.write(columns))
-                case _:
-                    _write_picture(file, outputs, features)
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from None
+    with atomic_write(path) as file:
+        match path.suffix.lower():
+            case ".npy":
+                file.write_bytes(_npy(outputs))
+            case ".npz":
+                file.write_bytes(_npz(outputs))
+            case ".json":
+                file.write_text(to_json(as_lists(outputs, features)) + "\n")
+            case ".csv":
+                stacked = all(y.shape[:1] == (rows,) for y in outputs.values())
+                columns = {k: _portable(y if stacked else y[None]) for k, y in outputs.items()}
+                file.write_bytes(tables.write(columns))
+            case _:
+                _write_picture(file, outputs, features)
 
 
 def split(argument: str, names: Collection[str]) -> tuple[str, Path]:

@@ -7,13 +7,11 @@ which lists the segments in the order that they run, and `results`, the tensor b
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from netkiln.driver import precision, targets
 from netkiln.driver.partition import Partition
-from netkiln.hardware import board, synthesis
-from netkiln.hardware import parts as fpgas
+from netkiln.hardware import board
 from netkiln.ir import Graph, TensorType
 from netkiln.runtime import folder
 from netkiln.runtime.build import Build
@@ -50,27 +48,6 @@ def compile(parts: Partition, name: str, options: Any) -> Build:
     return Build(files | for_board, recipe | wiring, report)
 
 
-def synthesize(root: Path, design: Mapping[str, Any], name: str, route: bool) -> dict[str, Any]:
-    part = fpgas.find(name)
-    clock, clock_mhz = design["clock"], design["clock_mhz"]
-    found = synthesis.synthesize(
-        root, design["top"], part, clock=clock, clock_mhz=clock_mhz, route=route
-    )
-    return {
-        "tool": found.tool,
-        "part": part.name,
-        "device": part.device,
-        "instances": {name: used.as_dict() for name, used in found.instances.items()},
-        "total": found.total.as_dict(),
-        "available": part.resources.as_dict(),
-        "fits": found.total.fits(part.resources),
-        "excess": found.total.excess(part.resources),
-        "cells": dict(found.cells),
-        "fmax_mhz": found.fmax_mhz,
-        "critical_path": list(found.critical_path),
-    }
-
-
 def core_options(parts: Partition, name: str, options: Any) -> list[Any]:
     """The options of each hardware segment."""
     target = targets.find(name)
@@ -78,10 +55,7 @@ def core_options(parts: Partition, name: str, options: Any) -> list[Any]:
 
 
 def signature(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
-    inputs, outputs = (
-        {k: x.type for k, x in side.items()} for side in (graph.inputs, graph.outputs)
-    )
-    return inputs, outputs
+    return graph.input_types, graph.output_types
 
 
 def summed(figures: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import numpy as np
 from netkiln.driver import hardware_build, targets
 from netkiln.hardware.protocol import Core
 from netkiln.ir import Array, dims, feeds
-from netkiln.ir.errors import InputError
 from netkiln.runtime.build import Runner
 from netkiln.runtime.folder import Manifest
 
@@ -34,16 +33,10 @@ class HardwareRunner:
 
     def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         inputs = self._manifest.inputs
-        feeds.check_names(inputs, feed)
-        arrays = {name: feeds.convert(name, feed[name], x) for name, x in inputs.items()}
-        counts = {x.shape[:1] for x in arrays.values()}
-        if len(counts) != 1 or () in counts:
-            given = ", ".join(f"{name!r} {list(x.shape)}" for name, x in arrays.items())
-            raise InputError(
-                f"every input needs a leading axis with one number of samples: {given}"
-            )
+        arrays = feeds.convert_all(inputs, feed)
+        count = feeds.count_samples(arrays)
         feeds.match_shapes(inputs, {name: x.shape[1:] for name, x in arrays.items()})
-        if counts == {(0,)}:
+        if count == 0:
             outputs = self._manifest.outputs.items()
             return {name: np.empty((0, *dims.static(y.shape)), y.dtype) for name, y in outputs}
         return self._stream(arrays)

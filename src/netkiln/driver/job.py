@@ -15,14 +15,13 @@ import numpy as np
 
 from netkiln import frontends, passes
 from netkiln.driver import hardware_build, outline, precision, targets
-from netkiln.driver import stages as stage_files
 from netkiln.driver.executable import Executable
 from netkiln.driver.partition import Partition, partition, with_fixed_sizes
 from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import Pins, sizes_seen
 from netkiln.ir import Graph, Node, walk
 from netkiln.ir.errors import InputError, UnsupportedError
-from netkiln.ir.files import as_path
+from netkiln.ir.files import as_path, atomic_write, make_folder
 from netkiln.ir.types import is_integer
 from netkiln.ops import TopK
 from netkiln.ops.quantized import scales_at_run_time
@@ -69,7 +68,15 @@ class Job:
 
     def dumped(self, path: str | PathLike[str]) -> list[tuple[str, Graph]]:
         """The stages, each written to `path` as soon as it exists."""
-        return list(stage_files.dump(self.stages(), as_path(path)))
+        make_folder(place := as_path(path))
+        stages: list[tuple[str, Graph]] = []
+        for name, graph in self.stages():
+            stem = f"{len(stages):02}-{name.replace(' ', '-')}"
+            with atomic_write(place / f"{stem}.txt") as text:
+                text.write_text(str(graph), encoding="utf-8")
+            graph.save(place / f"{stem}.onnx")
+            stages.append((name, graph))
+        return stages
 
     def build(self, stages: Iterable[tuple[str, Graph]]) -> Executable:
         """The build of the last of `stages`, which are not consumed if it is in the cache."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from netkiln import ops
 from netkiln.driver import targets
+from netkiln.hardware.graphs import between_products, is_product
 from netkiln.ir import Graph, Nested, Node, base_of, dims, walk
 from netkiln.ir.errors import UnsupportedError
 from netkiln.ir.types import is_float
@@ -78,7 +79,7 @@ def partition(graph: Graph, name: str, float_layers: Mapping[str, str] | None = 
     target = targets.find(name)
     work = [node for node in graph.nodes if not isinstance(node.op, ops.Input | ops.Constant)]
     host = {node: why for node in work if (why := _not_integer(node) or target.supports(node))}
-    for node in filter(_is_product, host):
+    for node in filter(is_product, host):
         known = ((float_layers or {}).get(str(source)) for source in node.sources)
         host[node] = next(filter(None, known), host[node])
     while True:
@@ -88,14 +89,14 @@ def partition(graph: Graph, name: str, float_layers: Mapping[str, str] | None = 
             break
         host |= moved
     # Views at the model's two ends merely lay its tensors out, and go unmentioned.
-    inner = _between_products(graph)
+    inner = between_products(graph)
     messages = {
         node: f"cannot go to the {name} target: {_sentence(host[node])}"
         for node in work
         if node in host and (node in inner or not node.op.is_view)
     }
     if not cut.cores:
-        blamed = sorted(messages, key=lambda node: not _is_product(node))
+        blamed = sorted(messages, key=lambda node: not is_product(node))
         shown = list(dict.fromkeys(f"{node.label} {messages[node]}" for node in blamed))
         heading = f"nothing in {graph.name} can go to the {name} target."
         raise UnsupportedError("\n".join([heading, *shown[:_REASONS_SHOWN]]))
@@ -106,14 +107,6 @@ def partition(graph: Graph, name: str, float_layers: Mapping[str, str] | None = 
     )
 
 
-def _between_products(graph: Graph) -> set[Node]:
-    late: set[Node] = set()
-    for node in graph.nodes:
-        if _is_product(node) or not late.isdisjoint(node.inputs):
-            late.add(node)
-    return late.intersection(walk(filter(_is_product, graph.nodes)))
-
-
 def _reasons(messages: Mapping[Node, str], core: list[Node], inner: set[Node]) -> dict[str, str]:
     """A message for each of the model's nodes that the host's nodes compute.
 
@@ -121,12 +114,12 @@ def _reasons(messages: Mapping[Node, str], core: list[Node], inner: set[Node]) -
     does any other that is partly in hardware, unless it is among the `inner` nodes.
     """
     inside = {source.name for node in core for source in node.sources}
-    products = {source.name for node in filter(_is_product, core) for source in node.sources}
+    products = {source.name for node in filter(is_product, core) for source in node.sources}
     reasons: dict[str, str] = {}
     for node, message in messages.items():
         excused = products if node in inner else inside
         for source in node.sources:
-            if _is_product(node) or not (source.name in excused or source.name in reasons):
+            if is_product(node) or not (source.name in excused or source.name in reasons):
                 reasons[source.name] = f"{source} {message}"
         if node.name and not node.sources:
             reasons[node.name] = f"{node.name} {message}"
@@ -194,10 +187,10 @@ def _names(graph: Graph) -> dict[Node, str]:
 
 def _idle(graph: Graph, cut: _Cut) -> dict[Node, str]:
     """Hardware nodes that are connected to no product, in a model that has products."""
-    if not any(map(_is_product, graph.nodes)):
+    if not any(map(is_product, graph.nodes)):
         return {}
     core = [node for stage in cut.cores for node in cut.members[stage]]
-    pending = [node for node in core if _is_product(node)]
+    pending = [node for node in core if is_product(node)]
     reached = set(pending)
     while pending:
         node = pending.pop()
@@ -235,17 +228,13 @@ def _surplus(target: targets.Target, cut: _Cut) -> dict[Node, str]:
     return found
 
 
-def _is_product(node: Node) -> bool:
-    return isinstance(node.op, ops.Conv | ops.MatMul)
-
-
 def _multiplications(nodes: Iterable[Node]) -> int:
     def count(node: Node) -> int:
         x, weights = node.inputs
         terms = weights.shape[:-1] if isinstance(node.op, ops.Conv) else x.shape[-1:]
         return dims.estimate(*node.shape, *terms)
 
-    return sum(map(count, filter(_is_product, nodes)))
+    return sum(map(count, filter(is_product, nodes)))
 
 
 def _not_integer(node: Node) -> str | None:
@@ -258,7 +247,7 @@ def _not_integer(node: Node) -> str | None:
     kind = floats[0].dtype.name
     if not is_float(node.dtype):
         return f"it turns {kind} into integers, and hardware takes only integers"
-    if not _is_product(node):
+    if not is_product(node):
         why = f"it computes in {kind}, and hardware computes only in integers"
         return f"{why}. {_RAW_BYTES}" if _prepares_input(node) else why
     x = node.inputs[0]

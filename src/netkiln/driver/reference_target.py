@@ -9,7 +9,7 @@ from typing import Any
 
 from netkiln import frontends, reference
 from netkiln.ir import Array, Graph, Node
-from netkiln.ir.feeds import check_names, convert, run_each
+from netkiln.ir.feeds import convert_all, run_each
 from netkiln.runtime.build import Build, Runner
 
 _STAGE_FILE = "graph.onnx"
@@ -49,9 +49,7 @@ class _Interpreter:
         return reference.run(self.graph, feed)
 
     def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        check_names({name: node.type for name, node in self.graph.inputs.items()}, feed)
-        feed = {name: convert(name, feed[name], x.type) for name, x in self.graph.inputs.items()}
-        return run_each(self.run, feed)
+        return run_each(self.run, convert_all(self.graph.input_types, feed))
 
     def profile(self, feed: Mapping[str, Any]) -> list[float]:
         seconds, start = [], time.perf_counter()

@@ -76,8 +76,7 @@ class Variants:
 
     def _run_pinned(self, feed: Mapping[str, Any], first: SizeError | None) -> dict[str, Array]:
         """`first` is the usual build's refusal, which stands unless another build takes `feed`."""
-        feeds.check_names(self._inputs, feed)
-        arrays = {name: feeds.convert(name, feed[name], x) for name, x in self._inputs.items()}
+        arrays = feeds.convert_all(self._inputs, feed)
         seen = sizes_seen(self._inputs, {name: x.shape for name, x in arrays.items()})
         small = {name: size for name, size in seen.items() if size <= 1}
         for sizes in dict.fromkeys(tuple(some.items()) for some in ({}, small, seen)):

@@ -119,3 +119,9 @@ def find(name: object) -> Part:
         if part.family != "ecp5" and re.fullmatch(f"{part.name}-?[a-z]+[0-9]+-[a-z0-9-]+", text):
             return replace(part, name=text, device=str(name))
     raise OptionError(f"there is no part {name!r}; the parts: {', '.join(PARTS)}")
+
+
+def smallest_holding(used: Resources, family: str) -> Part | None:
+    """The smallest part that has room for `used`, of this family or else an UltraScale+."""
+    fitting = (x for x in _TABLE if x.family in (family, "xcup") and used.fits(x.resources))
+    return min(fitting, key=lambda part: (part.family != family, part.resources.lut), default=None)

@@ -11,7 +11,6 @@ import sysconfig
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,42 +37,20 @@ _PRIMITIVES = {
 }
 
 
-@dataclass(frozen=True)
-class Synthesis:
-    """`instances` are those of the top module, and `cells` counts every primitive.
-
-    `critical_path` names the cells at the two ends of the path that sets `fmax_mhz`.
-    """
-
-    tool: str
-    total: Resources
-    instances: Mapping[str, Resources]
-    cells: Mapping[str, int]
-    fmax_mhz: float | None = None
-    critical_path: tuple[str, ...] = ()
-
-
 @progress.task("Starting the tools, which takes minutes the first time")
 def _version(tool: str) -> str:
     return toolchain.version(find(tool)).splitlines()[-1].partition(" (git")[0]
 
 
-def synthesize(
-    folder: Path,
-    top: str,
-    part: Part,
-    *,
-    clock: str = "ap_clk",
-    clock_mhz: float = 100,
-    route: bool = True,
-    parameters: Mapping[str, int] | None = None,
-) -> Synthesis:
-    """Synthesise the RTL of the build in `folder`, or find the result in the cache.
+def synthesize(folder: Path, design: Mapping[str, Any], part: Part, route: bool) -> dict[str, Any]:
+    """The counts for the RTL in `folder`: in all, by instance of the top module, and by cell.
 
-    With `route`, a design that fits an ECP5 is also placed and routed, aiming at `clock_mhz`.
+    With `route`, a design that fits an ECP5 is also placed and routed, aiming at its clock.
+    `critical_path` then names the cells at the two ends of the path that sets `fmax_mhz`.
     """
+    top, clock, clock_mhz = design["top"], design["clock"], design["clock_mhz"]
     rtl = folder / "rtl"
-    script = _script((rtl / "files.f").read_text().split(), top, part, parameters or {})
+    script = _script((rtl / "files.f").read_text().split(), top, part)
     files = sorted(path for path in rtl.iterdir() if path.is_file())
     texts = (text for path in files for text in (path.name, path.read_bytes()))
     tool = _version("yosys")
@@ -89,9 +66,20 @@ def synthesize(
 
     mapped = cache.entry("synthesis", key, fill)
     cells, inside = json.loads((mapped.path / _RESULT).read_text())
-    total, instances = _resources(cells), {name: _resources(own) for name, own in inside.items()}
-    if not (route and part.family == "ecp5" and total.fits(part.resources)):
-        return Synthesis(tool, total, instances, cells)
+    total = _resources(cells)
+    found = {
+        "tool": tool,
+        "part": part.name,
+        "device": part.device,
+        "instances": {name: _resources(own).as_dict() for name, own in inside.items()},
+        "total": total.as_dict(),
+        "available": part.resources.as_dict(),
+        "fits": total.fits(part.resources),
+        "excess": total.excess(part.resources),
+        "cells": cells,
+    }
+    if not (route and part.family == "ecp5" and found["fits"]):
+        return found | {"fmax_mhz": None, "critical_path": []}
 
     def place(entry: Path) -> None:
         modules = json.loads((mapped.path / _NETLIST).read_text())
@@ -99,7 +87,7 @@ def synthesize(
 
     key = cache.key(key, _version("nextpnr-ecp5"), part.device, clock, str(clock_mhz))
     fmax, ends = json.loads((cache.entry("routed", key, place).path / _RESULT).read_text())
-    return Synthesis(tool, total, instances, cells, fmax, tuple(ends))
+    return found | {"fmax_mhz": fmax, "critical_path": ends}
 
 
 def find(tool: str) -> str:
@@ -109,15 +97,14 @@ def find(tool: str) -> str:
     return toolchain.find_tool(chosen or packaged or shutil.which(f"yowasp-{tool}") or tool, HINT)
 
 
-def _script(sources: list[str], top: str, part: Part, parameters: Mapping[str, int]) -> str:
+def _script(sources: list[str], top: str, part: Part) -> str:
     """Each instance in the top module is flattened but kept apart, so that it has its own count."""
     xilinx = f"synth_xilinx -family {part.family} -flatten -noiopad -noclkbuf"
     flow = "synth_ecp5" if part.family == "ecp5" else xilinx + " -uram" * bool(part.resources.uram)
-    settings = "".join(f" -chparam {name} {value}" for name, value in parameters.items())
     return "; ".join(
         [
             f"read_verilog -sv -defer {' '.join(sources)}",
-            f"hierarchy -top {top}{settings}",
+            f"hierarchy -top {top}",
             f"rename -top {top}",
             f"setattr -set keep_hierarchy 1 {top}/c:*",
             f"{flow} -top {top}",

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from netkiln.ir.errors import BuildError
 from netkiln.runtime import cache, progress, toolchain
+from netkiln.runtime.folder import read_file, write
 from netkiln.runtime.templates import render, source
 
 HINT = (
@@ -65,13 +65,10 @@ def build(
     `sources` are the driver and testbench, relative to `folder`; their headers are in `sim/`.
     `flags` are Verilator's. `trace` allows VCD files, and `optimize` goes to the C++ compiler.
     """
-    try:
-        listed = (f"rtl/{name}" for name in (folder / "rtl/files.f").read_text().split())
-        headers = (p.relative_to(folder).as_posix() for x in _HEADERS for p in folder.glob(x))
-        names = sorted({"rtl/files.f", *listed, *sources, *headers})
-        files = {name: (folder / name).read_bytes() for name in names}
-    except OSError as error:
-        raise BuildError(f"cannot read {error.filename}: {error.strerror}") from None
+    listed = (f"rtl/{name}" for name in read_file(folder / "rtl/files.f").decode().split())
+    headers = (p.relative_to(folder).as_posix() for x in _HEADERS for p in folder.glob(x))
+    names = sorted({"rtl/files.f", *listed, *sources, *headers})
+    files = {name: read_file(folder / name) for name in names}
     files[_STRICT] = source(__package__, _STRICT).encode()
     arguments = [*_FLAGS, *flags, *["--trace"] * trace, "--top-module", top, *sources, _STRICT]
 
@@ -79,9 +76,7 @@ def build(
         # Verilator's makefiles refuse a path with a space in it, and the cache's may have one.
         with tempfile.TemporaryDirectory(prefix="netkiln-") as name:
             scratch = Path(name)
-            for path, data in files.items():
-                (scratch / path).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / path).write_bytes(data)
+            write(scratch, files)
             toolchain.run_tool([_program(), *arguments], cwd=scratch)
             _add_runtime(scratch / "obj")
             _make(scratch / "obj", f"OPT_FAST={optimize}")

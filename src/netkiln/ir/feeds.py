@@ -17,9 +17,8 @@ _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 def check_feed(
     inputs: Mapping[str, TensorType], feed: Mapping[str, Any]
 ) -> tuple[dict[str, Array], dict[str, int]]:
-    """The feed as contiguous arrays of the inputs' types and order, and the open sizes it sets."""
-    check_names(inputs, feed)
-    arrays = {name: convert(name, feed[name], wanted) for name, wanted in inputs.items()}
+    """The converted feed, and the open sizes that it sets."""
+    arrays = convert_all(inputs, feed)
     return arrays, match_shapes(inputs, {name: array.shape for name, array in arrays.items()})
 
 
@@ -120,14 +119,26 @@ def convert(name: str, value: Any, wanted: TensorType) -> Array:
     return np.require(array, wanted.dtype, ["C", "A", "E"])
 
 
+def convert_all(inputs: Mapping[str, TensorType], feed: Mapping[str, Any]) -> dict[str, Array]:
+    """The feed as contiguous arrays of the inputs' types, in their order."""
+    check_names(inputs, feed)
+    return {name: convert(name, feed[name], wanted) for name, wanted in inputs.items()}
+
+
+def count_samples(feed: Mapping[str, Any], least: int = 0) -> int:
+    """The length of the leading axis that all of a feed for `run_many` must share."""
+    counts = {np.shape(value)[:1] for value in feed.values()}
+    if len(counts) != 1 or min(counts) < (least,):
+        given = ", ".join(f"{name!r} {list(np.shape(value))}" for name, value in feed.items())
+        raise InputError(f"every input needs a leading axis with one number of samples: {given}")
+    return int(min(counts)[0])
+
+
 def run_each(
     run: Callable[[Mapping[str, Any]], Mapping[str, Array]], feed: Mapping[str, Any]
 ) -> dict[str, Array]:
     """`run_many` as a call for each sample, whose outputs must then have one shape."""
-    counts = {np.shape(value)[:1] for value in feed.values()}
-    if len(counts) != 1 or min(counts) < (1,):
-        shapes = ", ".join(f"{name!r} {list(np.shape(value))}" for name, value in feed.items())
-        raise InputError(f"the inputs must have one leading axis of samples, but are {shapes}")
+    count_samples(feed, least=1)
     samples = zip(*feed.values(), strict=True)
     results = [run(dict(zip(feed, sample, strict=True))) for sample in samples]
     for name, first in results[0].items():

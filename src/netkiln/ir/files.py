@@ -12,7 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from netkiln.ir.errors import OptionError
+from netkiln.ir.errors import BuildError, OptionError
 
 _STAGING = ".netkiln-"
 
@@ -26,15 +26,25 @@ def as_path(given: object, kind: str = "folder") -> Path:
 
 
 @contextmanager
-def whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """A stand-in for `path`. It, and any file written beside it, moves into place at the end."""
-    if path.exists() and not path.is_file():  # A pipe or a device must stay one.
-        yield path
-        return
-    with staging(path.parent) as (new, _):
-        yield new / path.name
-        for file in new.iterdir():
-            shutil.move(file, (path.parent / file.name).resolve())
+    try:
+        if path.exists() and not path.is_file():  # A pipe or a device must stay one.
+            yield path
+            return
+        with staging(path.parent) as (new, _):
+            yield new / path.name
+            for file in new.iterdir():
+                shutil.move(file, (path.parent / file.name).resolve())
+    except OSError as error:
+        raise BuildError(f"cannot write {path}: {error.strerror}") from None
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BuildError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
 @contextmanager

@@ -20,9 +20,9 @@ from onnx import AttributeProto, GraphProto, ModelProto, TensorProto, helper, nu
 
 from netkiln.ir.conditions import Condition
 from netkiln.ir.dims import Expr
-from netkiln.ir.errors import BuildError, ModelError
+from netkiln.ir.errors import ModelError
 from netkiln.ir.features import Features
-from netkiln.ir.files import as_path, whole
+from netkiln.ir.files import as_path, atomic_write
 from netkiln.ir.node import Measure, Node, Op, Source
 from netkiln.ir.sources import Constant, Input
 from netkiln.ir.types import Array
@@ -75,14 +75,11 @@ def write(graph: Stored, path: str | PathLike[str]) -> None:
         tensor.CopyFrom(packed)
 
     _write_graph(graph, model.graph, store)
-    try:
-        with whole(path) as scratch:
-            if outside:
-                with scratch.with_name(f"{path.name}.data").open("wb") as file:
-                    file.writelines(outside)
-            scratch.write_bytes(model.SerializeToString())
-    except OSError as error:
-        raise BuildError(f"cannot write {path}: {error.strerror}") from None
+    with atomic_write(path) as scratch:
+        if outside:
+            with scratch.with_name(f"{path.name}.data").open("wb") as file:
+                file.writelines(outside)
+        scratch.write_bytes(model.SerializeToString())
 
 
 def recognises(model: ModelProto) -> bool:

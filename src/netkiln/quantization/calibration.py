@@ -12,6 +12,7 @@ import numpy as np
 from netkiln import passes, reference
 from netkiln.ir import Array, Graph, Node
 from netkiln.ir.errors import InputError, UnsupportedError
+from netkiln.ir.feeds import count_samples
 from netkiln.ir.files import as_path
 from netkiln.ir.types import is_float
 from netkiln.ops import Conv, MatMul
@@ -184,11 +185,7 @@ def _stacks(samples: Mapping[str, Any]) -> tuple[dict[str, Array], int]:
         stacks = {name: np.asarray(x) for name, x in samples.items()}
     except (ValueError, TypeError) as error:
         raise InputError(f"the samples are not arrays: {error}") from None
-    counts = {x.shape[:1] for x in stacks.values()}
-    if len(counts) != 1 or counts & {(), (0,)}:
-        given = ", ".join(f"{name!r} {list(x.shape)}" for name, x in stacks.items()) or "none"
-        raise InputError(f"every input needs a leading axis of one or more samples: {given}")
-    return stacks, counts.pop()[0]
+    return stacks, count_samples(stacks, least=1)
 
 
 def _histogram(x: Array, low: float, high: float) -> Array:

@@ -22,15 +22,12 @@ def of_signature(
 
 def of_graph(graph: Graph) -> dict[str, Any]:
     """`operators` counts the model's own nodes, less those that folded away as it was read."""
-    inputs, outputs = (
-        {name: node.type for name, node in side.items()} for side in (graph.inputs, graph.outputs)
-    )
     nodes = [node for part in graph.nested() for node in part.nodes]
     constants = [node.op.value for node in nodes if isinstance(node.op, Constant)]
     sources = dict.fromkeys(source for node in nodes for source in node.sources)
     return {
         "model": graph.name,
-        **of_signature(inputs, outputs),
+        **of_signature(graph.input_types, graph.output_types),
         "open_sizes": list(graph.sizes),
         "conditions": [str(condition) for condition in graph.conditions],
         "operators": dict(Counter(source.kind for source in sources).most_common()),
@@ -68,7 +65,7 @@ def show_design(found: Mapping[str, Any]) -> None:
         show(f"Estimated for the {found['part']}: {', '.join(shares)}")
     _show_host(found.get("host_reasons", {}))
     if unused := found.get("folding_unused"):
-        show(f"These entries of the folding file had no use: {build_page.cell(unused)}")
+        show(f"Unused entries of the folding file: {build_page.cell(unused)}")
     show_float_layers(found.get("float_layers", {}))
 
 
@@ -78,7 +75,7 @@ def _show_host(reasons: Mapping[str, str]) -> None:
     for message in dict.fromkeys(reasons.values()):
         alike.setdefault(message.rpartition(" cannot go to ")[2], []).append(message)
     for first, *others in alike.values():
-        show(printable(first) + f" So it is with {len(others)} more." * bool(others))
+        show(printable(first) + f" The same goes for {len(others)} more." * bool(others))
 
 
 def _show_units(layers: Sequence[Mapping[str, Any]]) -> None:

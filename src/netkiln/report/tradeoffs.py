@@ -20,7 +20,7 @@ def table(found: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
             f"{point['frames_per_second']:,.{int(point['frames_per_second'] < 100)}f}",
             *(f"{point['resources'][kind]:,}" for kind in kinds),
             f"{point['share']:.0%}",
-            "does not fit" if point["share"] > 1 else "" if point["efficient"] else "outdone",
+            "does not fit" if point["share"] > 1 else "" if point["efficient"] else "dominated",
         ]
         for number, point in enumerate(found["points"], 1)
     ]

@@ -69,7 +69,7 @@ class Manifest:
         if not (folder / MANIFEST).is_file():
             raise BuildError(f"{folder} is not a build: it has no {MANIFEST}")
         try:
-            return _decode(json.loads(_read(folder / MANIFEST)), folder)
+            return _decode(json.loads(read_file(folder / MANIFEST)), folder)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise BuildError(f"{folder / MANIFEST} is not a netkiln manifest: {cause}") from None
@@ -102,7 +102,7 @@ def read(folder: Path) -> dict[str, bytes]:
     """The files of the build in `folder`, without whatever else has been put there."""
     files = {}
     for name, size in {**Manifest.read(folder).files, MANIFEST: None}.items():
-        files[name] = data = _read(folder / name)
+        files[name] = data = read_file(folder / name)
         if size not in (None, len(data)):
             raise BuildError(f"{folder / name} is damaged: it has {len(data)} bytes, not {size}")
     fields = json.loads(files[MANIFEST])
@@ -120,7 +120,7 @@ def _checksum(fields: Mapping[str, Any]) -> int:
 
 def read_report(folder: Path) -> dict[str, Any]:
     with trusting(folder / REPORT):
-        report = dict(json.loads(_read(folder / REPORT)))
+        report = dict(json.loads(read_file(folder / REPORT)))
         _check_fields(report, _REPORT_FIELDS)
         for row in report["layers"]:
             _check_fields(row, _LAYER_FIELDS)
@@ -272,7 +272,7 @@ def _json(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

@@ -75,7 +75,7 @@ class _Slot:
 
 
 class NativeRunner:
-    """The `Runner` of a library with the interface of `emit.interface`."""
+    """The `Runner` of a library with the interface of `codegen.interface`."""
 
     def __init__(self, library: Path, folder: Path, recipe: Mapping[str, Any]) -> None:
         if recipe["abi"] != 1:
@@ -126,9 +126,10 @@ class NativeRunner:
         return list(seconds)
 
     def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        arrays, count = self._accept_samples(feed)
+        feed = feeds.convert_all(self._inputs, feed)
+        arrays, count = list(feed.values()), feeds.count_samples(feed)
         if self._measures and count:
-            return feeds.run_each(self.run, dict(zip(self._inputs, arrays, strict=True)))
+            return feeds.run_each(self.run, feed)
         layout = self._layout(tuple(x.shape[1:] for x in arrays))
         outputs = {name: _empty((count, *shape), dtype) for name, shape, dtype in layout.outputs}
         arrays += outputs.values()
@@ -208,19 +209,8 @@ class NativeRunner:
         except IndexError:
             return _Slot(self._weights)
 
-    def _accept_samples(self, feed: Mapping[str, Any]) -> tuple[list[Array], int]:
-        arrays = self._convert(feed)
-        counts = {x.shape[:1] for x in arrays}
-        if len(counts) != 1 or () in counts:
-            given = (f"{n!r} {list(x.shape)}" for n, x in zip(self._inputs, arrays, strict=True))
-            raise InputError(
-                f"every input needs a leading axis with one number of samples: {', '.join(given)}"
-            )
-        return arrays, len(arrays[0])
-
     def _convert(self, feed: Mapping[str, Any]) -> list[Array]:
-        feeds.check_names(self._inputs, feed)
-        return [feeds.convert(name, feed[name], x) for name, x in self._inputs.items()]
+        return list(feeds.convert_all(self._inputs, feed).values())
 
     def _layout(self, shapes: Shapes) -> _Layout:
         if layout := self._layouts.get(shapes):

@@ -15,8 +15,8 @@ from netkiln import ops
 from netkiln.frontends.onnx.annotations import FEATURES_KEY
 from netkiln.frontends.onnx.writer import Order, Writer, is_stored, plain_order
 from netkiln.ir import Dim, DType, Graph, Node, dims, rewrite
-from netkiln.ir.errors import BuildError, UnsupportedError
-from netkiln.ir.files import whole
+from netkiln.ir.errors import UnsupportedError
+from netkiln.ir.files import atomic_write
 from netkiln.ir.types import BOOL, INT64, is_float
 from netkiln.ops.control import Control, within_bodies
 from netkiln.ops.fake_quantize import FakeQuantize
@@ -39,11 +39,8 @@ def write(graph: Graph, path: Path) -> None:
         exported.metadata_props.add(key=FEATURES_KEY, value=json.dumps(graph.features.encode()))
     if exported.ByteSize() > _MAX_BYTES:
         raise UnsupportedError(f"cannot write {path}: an ONNX file holds at most 2 GB")
-    try:
-        with whole(path) as scratch:
-            scratch.write_bytes(exported.SerializeToString())
-    except OSError as error:
-        raise BuildError(f"cannot write {path}: {error.strerror}") from None
+    with atomic_write(path) as scratch:
+        scratch.write_bytes(exported.SerializeToString())
 
 
 def model(graph: Graph) -> onnx.ModelProto:

@@ -277,6 +277,8 @@ class _Core:
         folder = BUILD / step["folder"]
         self._step, self._board = step, board
         self._map = json.loads((folder / "memory.json").read_text())
+        self._inputs = [packing.Place(**fields) for fields in self._map["inputs"]]
+        self._outputs = [packing.Place(**fields) for fields in self._map["outputs"]]
         self._memory = board.pynq.allocate((self._map["bytes"],), np.uint8)
         self._memory[:] = 0
         for image in self._map["images"]:
@@ -286,33 +288,18 @@ class _Core:
     def run(self, tensors: Tensors) -> Tensors:
         count, outputs = _empty(self._step, tensors)
         for i in range(count):
-            for place in self._map["inputs"]:
-                image = tensors[place["name"]][i].reshape(place["rows"], place["columns"], -1)
-                for channels, plane in self._planes(place):
-                    plane[...] = image[:, :, channels]
-                self._board.bytes_in += image.nbytes
+            for place in self._inputs:
+                x = tensors[place.name][i : i + 1]
+                self._memory[place.offset :][: place.nbytes] = place.pack(x)[0]
+                self._board.bytes_in += x.nbytes
             self._memory.flush()
             self._board.run(self._start, self._pending)
             self._memory.invalidate()
-            for place in self._map["outputs"]:
-                image = outputs[place["name"]][i : i + 1].reshape(
-                    place["rows"], place["columns"], -1
-                )
-                for channels, plane in self._planes(place):
-                    image[:, :, channels] = plane
-                self._board.bytes_out += image.nbytes
+            for place in self._outputs:
+                y = outputs[place.name][i : i + 1]
+                y[...] = place.unpack(self._memory[None, place.offset :][:, : place.nbytes])
+                self._board.bytes_out += y.nbytes
         return outputs
-
-    def _planes(self, place: dict[str, Any]) -> list[tuple[slice, Array]]:
-        """A tensor lies in planes of `depth` channels: which those are, and a view of each."""
-        stored, depth, planes = np.dtype(place["stored"]), place["depth"], []
-        strides = (place["row_bytes"], depth * stored.itemsize, stored.itemsize)
-        for first in range(0, place["channels"], depth):
-            shape = (place["rows"], place["columns"], min(depth, place["channels"] - first))
-            offset = place["offset"] + first // depth * place["plane_bytes"]
-            view: Array = np.ndarray(shape, stored, self._memory, offset, strides)
-            planes.append((slice(first, first + depth), view))
-        return planes
 
     def _start(self) -> None:
         core = self._board.overlay.core

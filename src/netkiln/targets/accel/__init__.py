@@ -14,7 +14,7 @@ from netkiln.ir import Array, Graph, Node
 from netkiln.ir.errors import OptionError
 from netkiln.runtime import folder as folders
 from netkiln.runtime.build import Build
-from netkiln.targets.accel import headers, isa, runner
+from netkiln.targets.accel import isa, runner, sources
 from netkiln.targets.accel.config import BUFFERS, Config
 from netkiln.targets.accel.fusion import DeclinedError, Network, Port
 from netkiln.targets.accel.options import Options
@@ -99,7 +99,7 @@ def explore(graph: Graph, options: Options) -> Iterator[Point]:
 def _build(program: Program, options: Options) -> Build:
     config, memory = program.config, program.memory()
     limit = _PATIENCE * program.predicted["cycles"]
-    design = {"top": headers.TOP, "clock": "ap_clk", "reset": "ap_rst_n"}
+    design = {"top": sources.TOP, "clock": "ap_clk", "reset": "ap_rst_n"}
     recipe = {
         "design": design | {k: getattr(config, k) for k in ("part", "clock_mhz", "bus_bits")},
         "registers": isa.REGISTERS,
@@ -112,8 +112,8 @@ def _build(program: Program, options: Options) -> Build:
     vectors = f"--inputs ../{runner.INPUTS} --expect ../{runner.EXPECTED}"
     run = f"$(SIMULATE) {' '.join(runner.arguments(recipe, '..'))} {vectors}"
     files: dict[str, str | bytes] = {
-        **headers.sources(config),
-        **verilator.makefile(headers.TOP, runner.BENCH, [run]),
+        **sources.files(config),
+        **verilator.makefile(sources.TOP, runner.BENCH, [run]),
         "weights.bin": program.constants,
         "program.bin": program.binary,
         "program.txt": program.listing(),

@@ -84,11 +84,10 @@ class Config:
         usual = Config.of(given)
         if usual.fits:
             return usual
-        if "part" in given:
-            blocks = (block for block in reversed(_BLOCKS) if block <= usual.block)
-            cores = (core for block in blocks for core in _shrunk({"block": block, **given}))
-        else:
-            cores = (replace(usual, part=k) for k, x in parts.PARTS.items() if x.family == "xcup")
+        if "part" not in given and (larger := parts.smallest_holding(usual.resources, "xcup")):
+            return replace(usual, part=larger.name)
+        blocks = (block for block in reversed(_BLOCKS) if block <= usual.block)
+        cores = (core for block in blocks for core in _shrunk({"block": block, **given}))
         if found := next((core for core in cores if core.fits), None):
             return found
         excess = usual.resources.excess(parts.find(usual.part).resources)

@@ -13,7 +13,7 @@ from netkiln.targets.accel.isa import Buffer, Element, Gemm, Instruction, Load, 
 from netkiln.targets.accel.layers import element
 from netkiln.targets.accel.schedule import too_long
 from netkiln.targets.accel.stages import Stage
-from netkiln.targets.accel.tiles import Cut, Cutter, Tiling, pieces
+from netkiln.targets.accel.tiles import Cut, Tiler, Tiling, pieces
 
 #: The beats after which a load is cut, so that an urgent one never waits long behind it.
 LOAD_BEATS = 1024
@@ -51,29 +51,27 @@ class Emitter:
         self._addresses: dict[Hashable, int] = {}
         self._records: dict[int, tuple[Stage, bytes]] = {}
 
-    def emit(self, cutter: Cutter, tiling: Tiling) -> None:
-        cuts = cutter.rows(tiling.rows), cutter.columns(tiling.columns)
-        for blocks, planes, _ in cutter.groups(tiling.blocks):
-            for image, y, x in product(range(cutter.output.batch), *cuts):
+    def emit(self, tiler: Tiler, tiling: Tiling) -> None:
+        cuts = tiler.rows(tiling.rows), tiler.columns(tiling.columns)
+        for blocks, planes, _ in tiler.groups(tiling.blocks):
+            for image, y, x in product(range(tiler.output.batch), *cuts):
                 for block in () if planes else blocks:
-                    self._store(cutter, block, image, y, x, 0)
+                    self._store(tiler, block, image, y, x, 0)
                 for part in pieces(planes.start, planes.stop, tiling.planes):
                     for block in blocks:
-                        self._multiply(cutter, block, image, y, x, part)
+                        self._multiply(tiler, block, image, y, x, part)
                 if len(self.ops) > len(isa.Unit) << isa.TOKEN_BITS:
                     raise too_long()
 
-    def _multiply(
-        self, cutter: Cutter, block: int, image: int, y: Cut, x: Cut, part: range
-    ) -> None:
+    def _multiply(self, tiler: Tiler, block: int, image: int, y: Cut, x: Cut, part: range) -> None:
         """One block of filters over some planes of one tile, and its store if they are its last."""
-        config, layer, filters = self._config, cutter.layer, cutter.packed.blocks[block]
+        config, layer, filters = self._config, tiler.layer, tiler.packed.blocks[block]
         assert layer.source is not None
         first, stop = map(int, np.searchsorted(filters.plane, (part.start, part.stop)))
         if first == stop:
             return
-        start = self._input(cutter, image, y, x, part) * config.block + x.offset
-        key = (cutter, block, image, y.output, x.output)
+        start = self._input(tiler, image, y, x, part) * config.block + x.offset
+        key = (tiler, block, image, y.output, x.output)
         acc, _ = self._rings["acc"].place(key, len(y.sums) * len(x.sums))
         pitch = len(x.input) * config.block
         plane_bytes = len(y.input) * pitch
@@ -84,37 +82,37 @@ class Emitter:
             uop = self._constant(
                 Buffer.UOP, uops, ceil_div(len(uops), config.block), uops.__bytes__
             )
-            kind = Buffer.DIAGONAL if cutter.packed.diagonal else Buffer.WEIGHT
+            kind = Buffer.DIAGONAL if tiler.packed.diagonal else Buffer.WEIGHT
             tiles = filters.tiles[span]
             gemm = Gemm(
                 acc=acc,
                 origin=(start + (plane - part.start) * plane_bytes) % config.input_bytes,
-                weight=self._constant(kind, (cutter, block, steps), len(steps), tiles.tobytes),
+                weight=self._constant(kind, (tiler, block, steps), len(steps), tiles.tobytes),
                 uop=uop * config.block // isa.UOP_BYTES,
                 steps=len(steps),
                 rows=len(y.sums),
-                row_step=layer.window[0].stride // cutter.leap * pitch * (len(y.sums) > 1),
+                row_step=layer.window[0].stride // tiler.row_skip * pitch * (len(y.sums) > 1),
                 columns=len(x.sums),
-                column_step=layer.window[1].stride * cutter.depth * (len(x.sums) > 1),
+                column_step=layer.window[1].stride * tiler.depth * (len(x.sums) > 1),
                 is_signed=layer.source.element == Element.INT8,
                 accumulate=steps.start > 0,
             )
             self.ops.append(gemm)
         if stop == len(filters.plane):
-            self._store(cutter, block, image, y, x, acc)
+            self._store(tiler, block, image, y, x, acc)
 
-    def _input(self, cutter: Cutter, image: int, y: Cut, x: Cut, part: range) -> int:
+    def _input(self, tiler: Tiler, image: int, y: Cut, x: Cut, part: range) -> int:
         """The vector of the input buffer where these planes of a tile lie, padded."""
-        layer, block, ring = cutter.layer, self._config.block, self._rings["input"]
+        layer, block, ring = tiler.layer, self._config.block, self._rings["input"]
         assert layer.source is not None
         each = len(y.input) * len(x.input)
-        at, is_new = ring.place((cutter, image, y.input, x.input, part), len(part) * each)
+        at, is_new = ring.place((tiler, image, y.input, x.input, part), len(part) * each)
         if not is_new:
             return at
         pitch, height = layer.source.pitch(layer.image.width, block), layer.image.height
-        top, rows, bottom = _clipped(y.input, ceil_div(height, cutter.leap))
+        top, rows, bottom = _clipped(y.input, ceil_div(height, tiler.row_skip))
         left, columns, right = _clipped(x.input, pitch)
-        corner = (image * height + rows.start * cutter.leap) * pitch + columns.start
+        corner = (image * height + rows.start * tiler.row_skip) * pitch + columns.start
         planes, done = layer.source.planes[part.start : part.stop], 0
         most = max(LOAD_BEATS // (each * self._config.beats), 1)
         for first, count, stride in _runs(planes, most):
@@ -125,13 +123,13 @@ class Emitter:
                 planes=count,
                 plane_stride=stride,
                 rows=len(rows),
-                row_stride=pitch * cutter.leap * (len(rows) > 1),
+                row_stride=pitch * tiler.row_skip * (len(rows) > 1),
                 columns=len(columns),
                 top=top,
                 bottom=bottom,
                 left=left,
                 right=right,
-                tail=-layer.image.width * cutter.depth % block * (columns.stop == pitch),
+                tail=-layer.image.width * tiler.depth % block * (columns.stop == pitch),
                 fill=layer.fill % 256,
             )
             self.ops.append(load)
@@ -164,8 +162,8 @@ class Emitter:
         at = self._constant(buffer, data, len(data) // size, data.__bytes__)
         return (at + place) % self._config.entries(buffer.name.lower())
 
-    def _store(self, cutter: Cutter, block: int, image: int, y: Cut, x: Cut, acc: int) -> None:
-        layer, output, entries = cutter.layer, cutter.output, self._config.entries("acc")
+    def _store(self, tiler: Tiler, block: int, image: int, y: Cut, x: Cut, acc: int) -> None:
+        layer, output, entries = tiler.layer, tiler.output, self._config.entries("acc")
         assert layer.result is not None
         corner = (image * output.height + y.output.start) * output.width + x.output.start
         rows, columns, size = len(y.output), len(x.output), layer.result.size

@@ -12,7 +12,7 @@ from netkiln.ir.errors import UnsupportedError
 from netkiln.targets.accel import pools, stages
 from netkiln.targets.accel.config import Config
 from netkiln.targets.accel.isa import Element
-from netkiln.targets.accel.layers import STILL, Axis, Image, Layer, Tensor, element, is_bytes
+from netkiln.targets.accel.layers import POINTWISE, Axis, Image, Layer, Tensor, element, is_bytes
 from netkiln.targets.accel.stages import Stage
 from netkiln.targets.accel.support import axes_of
 
@@ -78,33 +78,33 @@ class Network:
                 w = node.inputs[1].op.value
                 sizes = (axis.size for axis in axes_of(node))
                 kind = "conv" if isinstance(node.op, ops.Conv) else "dense"
-                layer = replace(self._slid(node), weights=w.reshape(*sizes, *w.shape[-2:]))
+                layer = replace(self._windowed(node), weights=w.reshape(*sizes, *w.shape[-2:]))
                 depthwise = w.shape[-2] == 1 < Image.of(x).channels
-                return _noting(layer, node, "depthwise" if depthwise else kind)
+                return _annotated(layer, node, "depthwise" if depthwise else kind)
             case ops.Pad():
                 assert isinstance(node.inputs[1].op, ops.Constant)
                 fill = int(node.inputs[1].op.value)
                 layer = replace(self._copy(x), window=axes_of(node), fill=fill)
-                return _noting(_retyped(layer, node), node, "")
+                return _annotated(_retyped(layer, node), node, "")
             case ops.Pool("max") | ops.Reduce("max"):
-                return _noting(self._max_pooled(node), node, "max pool")
+                return _annotated(self._max_pooled(node), node, "max pool")
             case ops.Pool() | ops.Reduce():
-                return _noting(self._summed(node), node, "sum pool")
+                return _annotated(self._summed(node), node, "sum pool")
             case ops.Cast():
-                return _noting(self._open(x), node, "")
+                return _annotated(self._open(x), node, "")
             case ops.Reshape() if node.shape[-1:] == x.shape[-1:]:
                 layer = self._open(x)
                 if layer.only_copies:
                     layer = self._view(node, self._blocked(x))
-                return _noting(layer, node, "")
+                return _annotated(layer, node, "")
             case ops.Reshape():
-                return _noting(self._flattened(node), node, "")
+                return _annotated(self._flattened(node), node, "")
             case ops.Concat() | ops.Slice():
-                return _noting(self._view(node, self._rearranged(node)), node, "")
+                return _annotated(self._view(node, self._rearranged(node)), node, "")
         stage, terms = stages.stage_of(node), stages.terms(node)
         assert stage is not None, f"{node} is not supported"
         if len(terms) == 2:
-            return _noting(self._added(node, stage, *terms), node, "add")
+            return _annotated(self._added(node, stage, *terms), node, "add")
         (x,) = terms
         if self._unpacks_input(node, x):
             raise DeclinedError(
@@ -112,7 +112,7 @@ class Network:
             )
         staged = _staged(self._open(x), stage) or _staged(self._copy(x), stage)
         assert staged is not None
-        return _noting(staged, node, "requantise" if stage.levels else "scale")
+        return _annotated(staged, node, "requantise" if stage.levels else "scale")
 
     def _unpacks_input(self, node: Node, x: Node) -> bool:
         """Whether scaling `x` here would spread a picture's few channels over whole vectors."""
@@ -124,13 +124,13 @@ class Network:
         slides = isinstance(node.op, ops.Conv) and node.op.window.size[-1] > 1
         return slides and Image.of(x).channels <= _FEW_CHANNELS and self._input_of(x) is not None
 
-    def _slid(self, node: Node) -> Layer:
+    def _windowed(self, node: Node) -> Layer:
         """A layer that slides the window of `node` over its input, padding it on the way in."""
         x, axes = node.inputs[0], axes_of(node)
         layer = self._drafts.get(x)
         if layer is None or not layer.only_reads:
             layer = self._copy(x)
-        if axes == STILL:
+        if axes == POINTWISE:
             return replace(layer, name="")
         fills_clash = layer.fill and any(axis.before or axis.after for axis in axes)
         steps = any(axis.stride > 1 for axis in layer.window)
@@ -145,17 +145,17 @@ class Network:
     def _before_pool(self, x: Node) -> Layer:
         """A layer that ends in `x` and still has its pool free."""
         layer = self._open(x)
-        has_room = layer.pool == STILL and not layer.rescale and layer.output == Image.of(x)
+        has_room = layer.pool == POINTWISE and not layer.rescale and layer.output == Image.of(x)
         return layer if has_room else self._copy(x)
 
     def _max_pooled(self, node: Node) -> Layer:
         x, room = node.inputs[0], self._config.entries("acc") // 2
         layer = self._before_pool(x)
         for axes in pools.maximum_steps(axes_of(node), Image.of(x), room):
-            if layer.pool != STILL:
-                step = replace(_noting(layer, node, "max pool"), node=node, is_partial=True)
+            if layer.pool != POINTWISE:
+                step = replace(_annotated(layer, node, "max pool"), node=node, is_partial=True)
                 layer = Layer(node, self._finish(step), step.output)
-            layer = replace(layer, pool=axes, maximum=axes != STILL)
+            layer = replace(layer, pool=axes, maximum=axes != POINTWISE)
         return layer
 
     def _summed(self, node: Node) -> Layer:
@@ -168,7 +168,7 @@ class Network:
         longest = min(self._config.entries("input") // 4, _LONGEST_ROW)
         if area <= longest or not all(map(pools.is_whole, axes, image[1:3])):
             ones = np.ones((axes[0].size, axes[1].size, 1, image.channels), np.int8)
-            return replace(self._slid(node), weights=ones)
+            return replace(self._windowed(node), weights=ones)
         # The picture is cut into rows that count as channels, so that a few come in at a time.
         width = max(n for n in range(1, longest + 1) if area % n == 0)
         rows, source = area // width, self._blocked(x).folded(area // width, width)
@@ -268,7 +268,7 @@ class Network:
     def _plain(self, x: Node) -> Tensor:
         """The tensor as a layer would have written it, through a copy if it lies otherwise."""
         if not self._is_plain(self._tensor(x), Image.of(x)):
-            self._stored[x] = self._finish(_noting(self._copy(x), x, "copy"))
+            self._stored[x] = self._finish(_annotated(self._copy(x), x, "copy"))
         return self._stored[x]
 
     def _is_plain(self, tensor: Tensor, image: Image) -> bool:
@@ -311,19 +311,19 @@ def _staged(layer: Layer, stage: Stage) -> Layer | None:
     if is_bytes(stage.levels):
         if layer.rescale and (merged := layer.rescale.clamped_by(stage)):
             return replace(layer, rescale=merged)
-        commutes = not layer.rescale and (layer.maximum or layer.pool == STILL)
+        commutes = not layer.rescale and (layer.maximum or layer.pool == POINTWISE)
         if commutes and layer.scale and (merged := layer.scale.clamped_by(stage)):
             return replace(layer, scale=merged)
     if layer.rescale:
         stage = stage.after(layer.rescale)
         if layer.rescale.levels or not stage.fits:
             return None
-    if is_bytes(stage.levels) and not (layer.scale or layer.skip) and layer.pool == STILL:
+    if is_bytes(stage.levels) and not (layer.scale or layer.skip) and layer.pool == POINTWISE:
         return replace(layer, scale=stage, rescale=None)
     return replace(layer, rescale=stage)
 
 
-def _noting(layer: Layer, node: Node, work: str) -> Layer:
+def _annotated(layer: Layer, node: Node, work: str) -> Layer:
     sources: tuple[Source, ...] = tuple(dict.fromkeys(layer.sources + node.sources))
     own = node.sources[0].name if node.sources else node.name
     return replace(

@@ -105,7 +105,7 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, Axis]
-STILL: Axes = (Axis(), Axis())
+POINTWISE: Axes = (Axis(), Axis())
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,10 +121,10 @@ class Layer:
     source: Tensor | None
     image: Image
     weights: Array | None = None
-    window: Axes = STILL
+    window: Axes = POINTWISE
     fill: int = 0
     scale: Stage | None = None
-    pool: Axes = STILL
+    pool: Axes = POINTWISE
     maximum: bool = False
     rescale: Stage | None = None
     skip: Tensor | None = None
@@ -138,28 +138,28 @@ class Layer:
     def only_reads(self) -> bool:
         """Whether it computes nothing, though it may pad its source or step over pixels."""
         bare = self.weights is None and not self.scale and not self.rescale
-        return bare and self.pool == STILL
+        return bare and self.pool == POINTWISE
 
     @property
     def only_copies(self) -> bool:
-        return self.only_reads and self.window == STILL
+        return self.only_reads and self.window == POINTWISE
 
     @property
     def sums(self) -> Image:
         """The shape of the accumulators."""
         filters = self.image.channels if self.weights is None else self.weights.shape[-1]
-        return _slid(self.image, self.window, filters)
+        return _windowed(self.image, self.window, filters)
 
     @property
     def output(self) -> Image:
-        return _slid(self.sums, self.pool, self.sums.channels)
+        return _windowed(self.sums, self.pool, self.sums.channels)
 
     @property
     def multiplications(self) -> int:
         return 0 if self.weights is None else self.sums.pixels * self.weights.size
 
 
-def _slid(image: Image, axes: Axes, channels: int) -> Image:
+def _windowed(image: Image, axes: Axes, channels: int) -> Image:
     rows, columns = axes
     return Image(
         image.batch, rows.positions(image.height), columns.positions(image.width), channels

@@ -32,10 +32,10 @@ class Options(HardwareOptions):
             raise OptionError(f"simulator must be model or rtl, not {self.simulator!r}")
         if self.trace or self.stall:
             object.__setattr__(self, "simulator", "rtl")
-        wishes = {k: x for k in ("part", "clock_mhz") if (x := getattr(self, k)) is not None}
+        requested = {k: x for k in ("part", "clock_mhz") if (x := getattr(self, k)) is not None}
         config = asdict(self.config) if isinstance(self.config, Config) else self.config
         with settings("config", config) as found:
-            object.__setattr__(self, "config", Config.fitted(settings_of(found) | wishes))
+            object.__setattr__(self, "config", Config.fitted(settings_of(found) | requested))
         object.__setattr__(self, "part", self.config.part)
         with settings("tiling", self.tiling) as found:
             object.__setattr__(self, "tiling", _tilings(found))

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from netkiln.hardware.packing import Place
 from netkiln.ir import Graph, dims
 from netkiln.ir.errors import OptionError, UnsupportedError
 from netkiln.runtime import progress
@@ -15,9 +16,8 @@ from netkiln.targets.accel.fusion import Network, Port
 from netkiln.targets.accel.hazards import Hazards
 from netkiln.targets.accel.isa import Store
 from netkiln.targets.accel.layers import Layer, dtype_of
-from netkiln.targets.accel.placement import Place
 from netkiln.targets.accel.schedule import Schedule
-from netkiln.targets.accel.tiles import Cutter, Tiling
+from netkiln.targets.accel.tiles import Tiler, Tiling
 
 Tilings = Mapping[str, Mapping[str, int]]
 _NAMES_SHOWN = 12
@@ -38,14 +38,14 @@ class Program:
         self.marks: list[int] = []
         chosen: dict[Hashable, Tiling] = {}
         for layer in progress.over(layers, "Tiling"):
-            cutter, first = Cutter(layer, config), len(emitter.ops)
+            tiler, first = Tiler(layer, config), len(emitter.ops)
             sizes = given.get(layer, {})
-            if (key := (_likeness(cutter), *sizes.items())) not in chosen:
-                chosen[key] = search.choose(cutter, sizes, tensors)
-            emitter.emit(cutter, chosen[key])
+            if (key := (_tiling_key(tiler), *sizes.items())) not in chosen:
+                chosen[key] = search.choose(tiler, sizes, tensors)
+            emitter.emit(tiler, chosen[key])
             own = emitter.ops[first:]
             self.marks.append(sum(self.marks[-1:]) + sum(isinstance(op, Store) for op in own))
-            self.rows.append(_row(cutter, chosen[key], own))
+            self.rows.append(_row(tiler, chosen[key], own))
 
         self.constants = bytes(emitter.constants)
         base = tensors + len(self.constants) // config.block
@@ -134,25 +134,25 @@ def assigned(tilings: Tilings, layers: Iterable[Layer]) -> dict[Layer, Mapping[s
     return {named[name]: sizes for name, sizes in tilings.items()}
 
 
-def _likeness(cutter: Cutter) -> Hashable:
+def _tiling_key(tiler: Tiler) -> Hashable:
     """What decides a layer's tiling."""
-    layer = cutter.layer
+    layer = tiler.layer
     stored = tuple(tensor and tensor.size for tensor in (layer.source, layer.skip, layer.result))
-    planes = tuple((len(f.plane), f.plane[0], f.plane[-1]) for f in cutter.packed.blocks)
-    parts = (bool(layer.scale), bool(layer.rescale), cutter.packed.diagonal, cutter.depth)
+    planes = tuple((len(f.plane), f.plane[0], f.plane[-1]) for f in tiler.packed.blocks)
+    parts = (bool(layer.scale), bool(layer.rescale), tiler.packed.diagonal, tiler.depth)
     return layer.image, layer.window, layer.pool, stored, planes, parts
 
 
-def _row(cutter: Cutter, tiling: Tiling, ops: list[isa.Instruction]) -> dict[str, Any]:
-    layer = cutter.layer
+def _row(tiler: Tiler, tiling: Tiling, ops: list[isa.Instruction]) -> dict[str, Any]:
+    layer = tiler.layer
     return {
         "name": layer.name,
         "kind": " + ".join(layer.work) or "copy",
         "sources": [source.name for source in layer.sources],
         "output": str(layer.node.type),
-        "tiling": search.described(cutter, tiling),
+        "tiling": search.described(tiler, tiling),
         "multiplications": layer.multiplications,
-        "weight_tiles": cutter.packed.steps,
-        "zero_tiles": cutter.packed.skipped,
-        "dram_bytes": sum(timing.traffic(op, cutter.config) for op in ops),
+        "weight_tiles": tiler.packed.steps,
+        "zero_tiles": tiler.packed.skipped,
+        "dram_bytes": sum(timing.traffic(op, tiler.config) for op in ops),
     }

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from netkiln.hardware import verilator
+from netkiln.hardware.packing import Place
 from netkiln.ir import Array
-from netkiln.ir.errors import BuildError
 from netkiln.runtime import cache, progress, toolchain
-from netkiln.targets.accel.placement import Place
+from netkiln.runtime.folder import read_file
 
 BENCH = ("sim/testbench.cpp",)
 _MODEL = "sim/model.c"
@@ -36,14 +36,13 @@ def arguments(recipe: Mapping[str, Any], folder: str) -> list[str]:
 
 
 class Core:
-    """`counted` is what the simulator counted for the latest sample; on the RTL, `measured` too."""
+    """`measured` is what the RTL's testbench counted for the latest sample."""
 
     def __init__(self, folder: Path, recipe: Mapping[str, Any]) -> None:
         self._folder, self._recipe = folder, recipe
         self._inputs, self._outputs = (
             [Place(**fields) for fields in recipe["memory"][side]] for side in ("inputs", "outputs")
         )
-        self.counted: dict[str, Any] = {}
         self.measured: dict[str, Any] = {}
 
     def run_many(self, feed: Mapping[str, Array]) -> dict[str, Array]:
@@ -55,14 +54,13 @@ class Core:
             with progress.task("Simulating", total, lambda: made.stat().st_size // ends[-1]):
                 printed = self._simulate("--inputs", str(given), "--outputs", str(made))
             data = np.split(np.fromfile(made, np.uint8).reshape(-1, ends[-1]), ends[:-1], 1)
-        counts = json.loads(printed.splitlines()[-1])
-        self.counted = {
-            "cycles": counts["cycles"],
-            "dram_bytes": counts["read_bytes"] + counts["written_bytes"],
-            "layer_cycles": [end - start for start, end in pairwise([0, *counts["marks"]])],
-        }
         if self._recipe["simulator"] == "rtl":
-            self.measured = self.counted
+            counts = json.loads(printed.splitlines()[-1])
+            self.measured = {
+                "cycles": counts["cycles"],
+                "dram_bytes": counts["read_bytes"] + counts["written_bytes"],
+                "layer_cycles": [end - start for start, end in pairwise([0, *counts["marks"]])],
+            }
         return {x.name: x.unpack(part) for x, part in zip(self._outputs, data, strict=True)}
 
     def check_files(
@@ -94,10 +92,7 @@ class Core:
     def _model(self) -> cache.Entry:
         compiler = toolchain.c_compiler()
         paths = [self._folder / _MODEL, *sorted(self._folder.glob("sim/*.h"))]
-        try:
-            texts = [path.read_bytes() for path in paths]
-        except OSError as error:
-            raise BuildError(f"cannot read {error.filename}: {error.strerror}") from None
+        texts = map(read_file, paths)
 
         def fill(entry: Path) -> None:
             toolchain.run_tool([*compiler, *_MODEL_FLAGS, paths[0], "-o", entry / "model"])

@@ -101,7 +101,7 @@ def stage_of(node: Node) -> Stage | None:
         case ops.Requantize() as op:
             stage: Stage | None = _requantize(op, channels, *values)
         case ops.Threshold(levels):
-            stage = _staircase(levels, node.inputs[0].range, channels, *values)
+            stage = _from_thresholds(levels, node.inputs[0].range, channels, *values)
         case ops.Map("max" | "min") if [value.size for value in values] == [1]:
             stage = Stage.of(channels, node.range, multiplier=1)
         case ops.Map("shr") if isinstance(node.inputs[1].op, ops.Constant):
@@ -142,7 +142,7 @@ def _sum(function: str, node: Node, channels: int, constants: list[Array]) -> St
     return Stage.of(channels, multiplier=1, bias=sign * value)
 
 
-def _staircase(levels: Range, reach: Range, channels: int, *constants: Array) -> Stage | None:
+def _from_thresholds(levels: Range, reach: Range, channels: int, *constants: Array) -> Stage | None:
     """A line whose floor rises by one at each threshold, wherever the input can be."""
     table, falling = np.broadcast_arrays(constants[0].astype(INT64), constants[1])
     # A falling channel rises with -x.

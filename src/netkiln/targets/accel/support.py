@@ -132,7 +132,7 @@ def _elementwise(node: Node) -> str | None:
     stage = stages.stage_of(node)
     if stage is None and isinstance(node.op, ops.Threshold):
         return (
-            "it is a curve or an uneven staircase, and the core's activations are a multiply, "
+            "its thresholds are unevenly spaced, and the core's activations are a multiply, "
             "a shift and a clamp"
         )
     if stage is None:

@@ -58,7 +58,7 @@ def pieces(start: int, stop: int, most: int) -> Iterator[range]:
 
 
 @dataclass(eq=False)
-class Cutter:
+class Tiler:
     layer: Layer
     config: Config
 
@@ -69,7 +69,7 @@ class Cutter:
         self.blocks = ceil_div(self.output.channels, self.config.block)
         self.depth = layer.source.depth if layer.source else self.config.block
         #: The rows that a window one row high steps over are never loaded.
-        self.leap = rows.stride if rows.size == 1 and not rows.before + rows.after else 1
+        self.row_skip = rows.stride if rows.size == 1 and not rows.before + rows.after else 1
         self.rows, self.columns = cache(self._rows), cache(self._columns)
         self.groups, self.widest = cache(self._groups), cache(self._widest)
         self._sides = cache(self._measure)
@@ -80,7 +80,7 @@ class Cutter:
             yield output, range(max(start, 0), min(stop, length)), max(-start, 0)
 
     def _rows(self, most: int) -> list[Cut]:
-        window = self.layer.window[0] if self.leap == 1 else Axis()
+        window = self.layer.window[0] if self.row_skip == 1 else Axis()
         return [
             Cut(output, sums, early, range(*window.reach(sums.start, sums.stop)), 0)
             for output, sums, early in self._cuts(self.layer.pool[0], self.sums.height, most)

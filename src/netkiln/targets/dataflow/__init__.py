@@ -62,8 +62,8 @@ def run_units(graph: Graph, options: Options, tensors: Mapping[Node, Array]) -> 
 def explore(graph: Graph, options: Options) -> Iterator[Point]:
     """Designs from the fastest to the slowest, a constant factor apart."""
     network, part = lower(graph), parts.find(options.part or parts.DEFAULT)
-    search = folding.Search(network, part, folding_file.Wishes({}))
-    low, high = search.quickest, max(search.slowest, search.quickest)
+    search = folding.Search(network, part, folding_file.Constraints({}))
+    low, high = search.fastest, max(search.slowest, search.fastest)
     seen = set()
     for i in range(_POINTS):
         design = search.design(round(low * (high / low) ** (i / (_POINTS - 1))))

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir import Node
-from netkiln.targets.dataflow import costs, plumbing, timing
+from netkiln.targets.dataflow import costs, interconnect, timing
 from netkiln.targets.dataflow.layers import Fold, Layer, pools
 from netkiln.targets.dataflow.lowering import Network, origin
-from netkiln.targets.dataflow.streams import Coding, Stream
+from netkiln.targets.dataflow.streams import Encoding, Stream
 from netkiln.targets.dataflow.timing import Link, Prediction, Stage
-from netkiln.targets.dataflow.units import Pace, Parameter, Unit
+from netkiln.targets.dataflow.units import AccessPattern, Parameter, Unit
 
 #: A ready signal passes through every unit of a stage in one cycle.
 _LONGEST_STAGE = 5
@@ -96,7 +96,7 @@ def connect(network: Network, folds: Mapping[Layer, Fold], part: Part) -> Design
     ends: dict[Node, list[_End]] = {}
     for name, x in network.inputs.items():
         wanted = next(filter(None, readers[x]), None) or Stream.of(x, Stream.of(x, 1).channels)
-        stream = replace(wanted, lanes=wiring.whole_lanes(wanted), coding=Coding.of(x.range))
+        stream = replace(wanted, lanes=wiring.whole_lanes(wanted), coding=Encoding.of(x.range))
         ends[x] = wiring.fork(wiring.source(name, x, stream), len(readers[x]))
     for layer, units in chains.items():
         wiring.owner = layer
@@ -120,7 +120,7 @@ def side_by_side(network: Network, folds: Mapping[Layer, Fold], part: Part) -> D
     for layer in network.layers:
         wiring.owner, units = layer, layer.units(folds[layer], part)
         ends = [
-            wiring.source(f"{layer.name}_{i}", x, replace(stream, coding=Coding.of(x.range)))
+            wiring.source(f"{layer.name}_{i}", x, replace(stream, coding=Encoding.of(x.range)))
             for i, (x, stream) in enumerate(zip(layer.inputs, units[0].takes, strict=True))
         ]
         wiring.sink(layer.name, layer.node, wiring.chain(units, ends))
@@ -147,18 +147,18 @@ class _Wiring:
         self.buffers: dict[Link, Instance] = {}
 
     def whole_lanes(self, stream: Stream) -> int:
-        return plumbing.whole_lanes(stream, max(self.interval, stream.pixels))
+        return interconnect.whole_lanes(stream, max(self.interval, stream.pixels))
 
     def source(self, name: str, node: Node, stream: Stream) -> _End:
         signals = f"input_{len(self.inputs)}"
         wire = Wire(signals, signals, stream)
         self.inputs.append(Port(f"s_axis_{len(self.inputs)}", name, node, wire))
-        self.stages.append(Stage(Pace(stream.beats), 0, stream.beats * stream.width))
+        self.stages.append(Stage(AccessPattern(stream.beats), 0, stream.beats * stream.width))
         return _End(wire, self.stages[-1], _LONGEST_STAGE - 1)
 
     def sink(self, name: str, node: Node, end: _End) -> None:
         port, stream = f"m_axis_{len(self.outputs)}", end.wire.stream
-        self.stages.append(Stage(Pace(stream.beats).taking(1), 0, 0))
+        self.stages.append(Stage(AccessPattern(stream.beats).taking(1), 0, 0))
         self.outputs.append(Port(port, name, node, self._queued(end, f"{port}_fifo")))
 
     def fork(self, end: _End, count: int) -> list[_End]:
@@ -182,17 +182,19 @@ class _Wiring:
         return ends[0]
 
     def converted(self, end: _End, wanted: Stream, reader: str) -> _End:
-        for unit in plumbing.converters(reader, end.wire.stream, wanted, self.interval, self.part):
+        for unit in interconnect.converters(
+            reader, end.wire.stream, wanted, self.interval, self.part
+        ):
             end = self._attach(unit, [end])
         return end
 
     def _attach(self, unit: Unit, ends: Sequence[_End]) -> _End:
-        pace, stage, room = unit.pace(), ends[0].stage, ends[0].room - 1
+        pattern, stage, room = unit.pattern(), ends[0].stage, ends[0].room - 1
         wires = [end.wire for end in ends]
         if unit.follows and room >= 0:
-            stage.pace, stage.latency = stage.pace.then(pace), stage.latency + unit.latency
+            stage.pattern, stage.latency = stage.pattern.then(pattern), stage.latency + unit.latency
         else:
-            stage = Stage(pace.taking(1) if unit.follows else pace, unit.latency, 0)
+            stage = Stage(pattern.taking(1) if unit.follows else pattern, unit.latency, 0)
             room = _LONGEST_STAGE - 1
             self.stages.append(stage)
             if not unit.ring:
@@ -218,7 +220,7 @@ class _Wiring:
         return self.instances[-1]
 
     def _queued(self, end: _End, name: str) -> Wire:
-        fifo = self._add(plumbing.fifo(name, end.wire.stream), [end.wire])
+        fifo = self._add(interconnect.fifo(name, end.wire.stream), [end.wire])
         self._link(end, fifo, 1, _FIFO_LAG)
         return fifo.outputs[0]
 
@@ -230,7 +232,7 @@ class _Wiring:
         reader.inputs.append(link)
         self.buffers[link] = buffer
 
-    def _recoded(self, wire: Wire, coding: Coding, name: str) -> Wire:
+    def _recoded(self, wire: Wire, coding: Encoding, name: str) -> Wire:
         given = wire.stream.coding
         if (given.bits, given.bipolar) == (coding.bits, coding.bipolar):
             return wire
@@ -254,7 +256,7 @@ class _Wiring:
             style = buffer.unit.ring.style
             if link in fifos:
                 style = "distributed" if link.delay == 1 else "block"
-            buffer.unit = plumbing.sized(buffer.unit, link.depth, style, self.part)
+            buffer.unit = interconnect.sized(buffer.unit, link.depth, style, self.part)
             buffer.parameters = buffer.unit.parameters
         at_ports = tuple(predictions[stage] for stage in self.stages if not stage.outputs)
         ports = tuple(self.inputs), tuple(self.outputs)

@@ -1,4 +1,4 @@
-"""Choosing each layer's folding: for a file's wishes, for a rate, or to fill a part."""
+"""Choosing each layer's folding: for a file's constraints, for a rate, or to fill a part."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from netkiln.hardware import parts
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.errors import OptionError
-from netkiln.targets.dataflow import costs, folding_file, plumbing
+from netkiln.targets.dataflow import costs, folding_file, interconnect
 from netkiln.targets.dataflow.costs import Prices
 from netkiln.targets.dataflow.design import Design, connect
-from netkiln.targets.dataflow.folding_file import Wishes
+from netkiln.targets.dataflow.folding_file import Constraints
 from netkiln.targets.dataflow.layers import Fold, Layer
 from netkiln.targets.dataflow.lowering import Network, origin
 from netkiln.targets.dataflow.options import FoldingFile, Options
@@ -49,23 +49,23 @@ class _Path(NamedTuple):
 
 def choose(network: Network, options: Options) -> tuple[Design, tuple[str, ...]]:
     """The design, and the entries of the folding file that had no use."""
-    wishes = Wishes({})
+    constraints = Constraints({})
     if isinstance(options.folding, FoldingFile):
-        wishes = folding_file.apply(options.folding, network)
-    search = Search(network, parts.find(options.part or parts.DEFAULT), wishes)
+        constraints = folding_file.apply(options.folding, network)
+    search = Search(network, parts.find(options.part or parts.DEFAULT), constraints)
     if options.target_fps:
         interval = floor(min(options.clock_mhz * 1e6 / options.target_fps, search.slowest) + 1e-6)
         _check_rate(search, interval, options)
     elif search.pinned:
         interval = max(map(search.least_cycles, network.layers))
     else:
-        return search.fastest_design(), wishes.unused
+        return search.fastest_design(), constraints.unused
     design = search.design(interval)
     part = _part_for(design, options)
     if part is None:
         how = f"at {options.target_fps:,.10g} frames/s" if options.target_fps else "as folded"
         _refuse(design, how, search.part.resources, _fastest_that_fits(search, options))
-    return replace(design, part=part), wishes.unused
+    return replace(design, part=part), constraints.unused
 
 
 def usable(part: Part) -> Resources:
@@ -75,25 +75,31 @@ def usable(part: Part) -> Resources:
 
 
 class Search:
-    def __init__(self, network: Network, part: Part, wishes: Wishes) -> None:
+    def __init__(self, network: Network, part: Part, constraints: Constraints) -> None:
         self.network, self.part = network, part
-        self.wished = {layer: Fold(**wishes.settings.get(layer, {})) for layer in network.layers}
-        self.pinned = {x for x, fields in wishes.settings.items() if {"pe", "simd"} & set(fields)}
-        self.slowest = max((x.cycles(fold) for x, fold in self.wished.items()), default=1)
+        self.requested = {
+            layer: Fold(**constraints.settings.get(layer, {})) for layer in network.layers
+        }
+        self.pinned = {
+            x for x, fields in constraints.settings.items() if {"pe", "simd"} & set(fields)
+        }
+        self.slowest = max((x.cycles(fold) for x, fold in self.requested.items()), default=1)
         self._writers = {layer.node: layer for layer in network.layers}
         self._known: dict[tuple[Layer, Fold], list[_Choice]] = {}
         self._conversions: dict[tuple[Stream, Stream], Resources] = {}
 
     def widest(self, layer: Layer) -> Fold:
         if layer in self.pinned:
-            return self.wished[layer]
-        return replace(self.wished[layer], pe=layer.useful_pe()[-1], simd=layer.useful_simd()[-1])
+            return self.requested[layer]
+        return replace(
+            self.requested[layer], pe=layer.useful_pe()[-1], simd=layer.useful_simd()[-1]
+        )
 
     def least_cycles(self, layer: Layer) -> int:
         return layer.cycles(self.widest(layer))
 
     @property
-    def quickest(self) -> int:
+    def fastest(self) -> int:
         """The least interval that the layers allow, and ports of a sensible width."""
         ends = (
             Stream.of(x, 1) for x in (*self.network.inputs.values(), *self.network.outputs.values())
@@ -106,7 +112,7 @@ class Search:
 
     def fastest_design(self) -> Design:
         """Bisect on the search's own estimate, and slow down until the sized design fits too."""
-        low, high = self.quickest, max(self.slowest, self.quickest)
+        low, high = self.fastest, max(self.slowest, self.fastest)
         # Where even the smallest design eats into a margin, keeping to it would only cost speed.
         tight = (k for k, n in self.fold(high)[1].shares(usable(self.part)).items() if n > 1)
         budget = replace(usable(self.part), **{k: getattr(self.part.resources, k) for k in tight})
@@ -163,9 +169,9 @@ class Search:
 
     def _folds(self, layer: Layer, interval: int) -> list[Fold]:
         """The narrowest few that keep up."""
-        wished = self.wished[layer]
+        requested = self.requested[layer]
         if layer in self.pinned:
-            return [wished]
+            return [requested]
         if inherited := self._inherited(layer, interval):
             return [inherited]
         found, simds = [], layer.useful_simd()
@@ -173,7 +179,7 @@ class Search:
             first = bisect_left(simds, True, key=partial(_keeps_up, layer, pe, interval))
             found += [(pe, simd) for simd in simds[first : first + 2]]
         most = 1.5 * min(map(prod, found)) + 1 if len(simds) > 1 else inf
-        return [replace(wished, pe=pe, simd=simd) for pe, simd in found if pe * simd <= most]
+        return [replace(requested, pe=pe, simd=simd) for pe, simd in found if pe * simd <= most]
 
     def _inherited(self, layer: Layer, interval: int) -> Fold | None:
         """As in FINN, what comes after a layer that the file folds has that layer's PE.
@@ -184,10 +190,12 @@ class Search:
         multiplies = "simd" in layer.settings or layer.kind == "requantize"
         if writer is None or multiplies or not self.pinned:
             return None
-        before = self.wished[writer] if writer in self.pinned else self._inherited(writer, interval)
+        before = (
+            self.requested[writer] if writer in self.pinned else self._inherited(writer, interval)
+        )
         if before is None or before.pe not in layer.legal_pe():
             return None
-        fold = replace(self.wished[layer], pe=before.pe)
+        fold = replace(self.requested[layer], pe=before.pe)
         return fold if layer.cycles(fold) <= interval else None
 
     def _choice(self, layer: Layer, fold: Fold) -> _Choice:
@@ -199,7 +207,9 @@ class Search:
         used = Resources()
         for unit in units:
             if unit.ring:
-                unit = plumbing.sized(unit, 2 * unit.ring.least_depth, unit.ring.style, self.part)
+                unit = interconnect.sized(
+                    unit, 2 * unit.ring.least_depth, unit.ring.style, self.part
+                )
             elif unit.module == "nk_unpack":
                 used += costs.ram(self.part, unit.takes[0].width, 4)[1]
                 used += costs.logic(self.part, 12, 8)
@@ -210,7 +220,7 @@ class Search:
         if (given.lanes, given.channels) == (wanted.lanes, wanted.channels):
             return Resources()
         if (given, wanted) not in self._conversions:
-            units = plumbing.converters("", given, wanted, interval, self.part)
+            units = interconnect.converters("", given, wanted, interval, self.part)
             self._conversions[given, wanted] = self._guess(units)
         return self._conversions[given, wanted]
 
@@ -294,7 +304,7 @@ def _check_rate(search: Search, interval: int, options: Options) -> None:
 
 def _fastest_that_fits(search: Search, options: Options) -> str:
     """What the search would pick by itself is the nearest that is sure to work."""
-    fastest = Search(search.network, search.part, Wishes({})).fastest_design()
+    fastest = Search(search.network, search.part, Constraints({})).fastest_design()
     fps = _rounded(options.clock_mhz * 1e6 / fastest.interval)
     alone = ", with no folding file" if options.folding else ""
     return (
@@ -307,18 +317,7 @@ def _part_for(design: Design, options: Options) -> Part | None:
     """The design's own part if it fits, or else a larger one if the user named none."""
     if design.resources.fits(design.part.resources):
         return design.part
-    return None if options.part else _larger_part(design)
-
-
-def _larger_part(design: Design) -> Part | None:
-    """The smallest part that the design fits, of its own family or else an UltraScale+."""
-    family = design.part.family
-    fitting = (
-        part
-        for part in parts.PARTS.values()
-        if part.family in (family, "xcup") and design.resources.fits(part.resources)
-    )
-    return min(fitting, key=lambda part: (part.family != family, part.resources.lut), default=None)
+    return None if options.part else parts.smallest_holding(design.resources, design.part.family)
 
 
 def _refuse(design: Design, how: str, budget: Resources, remedy: str) -> NoReturn:
@@ -326,7 +325,7 @@ def _refuse(design: Design, how: str, budget: Resources, remedy: str) -> NoRetur
     kind = max(shares, key=lambda kind: (shares[kind] == inf, shares[kind]))
     counts = {layer: design.resources_of(layer).as_dict()[kind] for layer in design.folds}
     layer = max(counts, key=counts.__getitem__)
-    larger = _larger_part(design)
+    larger = parts.smallest_holding(design.resources, design.part.family)
     sentences = [
         f"{design.name} does not fit the {design.part.name} {how}:",
         f"it takes {design.resources.excess(budget)}, and {layer.label} takes the most,",

@@ -45,7 +45,7 @@ _FINN_NAME = re.compile(r"(?P<family>\w+?)(_Batch)?(_hls|_rtl)?(_(?P<number>[0-9
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Constraints:
     """For each layer, the fields of its `Fold` that a file sets; and what in it had no use."""
 
     settings: Mapping[Layer, Mapping[str, Any]]
@@ -59,7 +59,7 @@ def as_json(folds: Mapping[Layer, Fold]) -> dict[str, dict[str, Any]]:
     }
 
 
-def apply(file: FoldingFile, network: Network) -> Wishes:
+def apply(file: FoldingFile, network: Network) -> Constraints:
     for key, entry in file.entries.items():
         if not isinstance(key, str) or not isinstance(entry, Mapping):
             raise OptionError(f'{file.name}: {key!r} must be an object, such as {{"PE": 4}}')
@@ -94,7 +94,7 @@ def apply(file: FoldingFile, network: Network) -> Wishes:
         width = settings.get(layer, {}).get("simd" if layer.kind == "matrix" else "pe")
         if _kind(name) == "window" and width and file.entries[name].get("SIMD") == width:
             unused.remove(f"{name}.SIMD")
-    return Wishes(dict(settings), tuple(unused))
+    return Constraints(dict(settings), tuple(unused))
 
 
 def _kind(name: str) -> str | None:

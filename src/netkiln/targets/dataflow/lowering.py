@@ -11,12 +11,13 @@ from math import prod
 import numpy as np
 
 from netkiln import ops
-from netkiln.ir import Array, Graph, Node, Range, dims, walk
+from netkiln.hardware.graphs import between_products
+from netkiln.ir import Array, Graph, Node, Range, dims
 from netkiln.ir.types import INT32, is_integer
 from netkiln.ops import build
+from netkiln.targets.dataflow.interconnect import SlidingWindow
 from netkiln.targets.dataflow.layers import Layer, elementwise, movement, pools, products
-from netkiln.targets.dataflow.plumbing import Sweep
-from netkiln.targets.dataflow.streams import Coding, shape_of
+from netkiln.targets.dataflow.streams import Encoding, shape_of
 
 _WIDEST = 56
 _MOST_TABLE_BITS = 16
@@ -49,11 +50,7 @@ def supports(node: Node) -> str | None:
 
 def declines(graph: Graph) -> dict[Node, str]:
     """A transpose buffers what it reorders, which pays only if it keeps two layers together."""
-    after_product: set[Node] = set()
-    for node in graph.nodes:
-        if any(_is_product(x) or x in after_product for x in node.inputs):
-            after_product.add(node)
-    between = after_product.intersection(walk(filter(_is_product, graph.nodes)))
+    between = between_products(graph)
     return {
         node: "it reorders the design's input or output, which the host does without a buffer"
         for node in graph.nodes
@@ -80,10 +77,6 @@ def lower(graph: Graph) -> Network:
         layers.append(replace(layer, name=f"{layer.name}_{counts[layer.name]}"))
         counts[layer.name] += 1
     return Network(graph.name, graph.inputs, graph.outputs, tuple(layers))
-
-
-def _is_product(node: Node) -> bool:
-    return isinstance(node.op, ops.Conv | ops.MatMul)
 
 
 def origin(node: Node) -> Node:
@@ -141,13 +134,13 @@ def _layer(node: Node) -> Layer | None:
     return layer
 
 
-def _swept(x: Node, window: ops.Window, fill: int) -> tuple[Node, Sweep]:
+def _swept(x: Node, window: ops.Window, fill: int) -> tuple[Node, SlidingWindow]:
     """The tensor to stream and the sweep over it. The window does a `Pad` before it, too."""
     _need(x.rank <= 4, "its window has more than two axes")
     if not window.is_padded and isinstance(x.op, ops.Pad) and _pads_space(x):
         window = replace(window, before=x.op.before[1:-1], after=x.op.after[1:-1])
         x, fill = x.inputs[0], int(_constant(x.inputs[1], "fill"))
-    return x, Sweep.of(window, shape_of(x)[1:-1], fill)
+    return x, SlidingWindow.of(window, shape_of(x)[1:-1], fill)
 
 
 def _pads_space(node: Node) -> bool:
@@ -159,7 +152,7 @@ def _pads_space(node: Node) -> bool:
 def _conv(node: Node) -> Layer:
     assert isinstance(node.op, ops.Conv)
     x, window, groups = node.inputs[0], node.op.window, node.op.groups
-    coding = Coding.of(x.range | Range(0, 0) if window.is_padded else x.range)
+    coding = Encoding.of(x.range | Range(0, 0) if window.is_padded else x.range)
     weights = _constant(node.inputs[1], "weights")
     *_, inputs, outputs = weights.shape
     weights = weights.reshape(-1, inputs, outputs)
@@ -173,7 +166,7 @@ def _matmul(node: Node) -> Layer:
     x, weights = node.inputs[0], _constant(node.inputs[1], "second operand")
     _need(prod(weights.shape[:-2]) == 1, "each sample must meet the same matrix")
     weights = weights.reshape(1, *weights.shape[-2:])
-    return products.Product("matrix", node, (x,), weights, Sweep(), Coding.of(x.range))
+    return products.Product("matrix", node, (x,), weights, SlidingWindow(), Encoding.of(x.range))
 
 
 def _threshold(node: Node) -> Layer:
@@ -245,11 +238,11 @@ def _lookup(node: Node) -> Layer:
     return elementwise.Lookup("lookup", node, node.inputs[1:], table)
 
 
-def _pool_coding(node: Node, combine: str, padded: bool) -> Coding:
+def _pool_coding(node: Node, combine: str, padded: bool) -> Encoding:
     values = node.inputs[0].range
     if combine == "add":
-        return Coding.plain(values | Range(0, 0) if padded else values)
-    return Coding.of(node.range)
+        return Encoding.plain(values | Range(0, 0) if padded else values)
+    return Encoding.of(node.range)
 
 
 def _pool(node: Node) -> Layer:
@@ -269,7 +262,7 @@ def _reduce(node: Node) -> Layer:
     first, last = min(node.op.axes), max(node.op.axes)
     count = prod(shape[axis] for axis in node.op.axes)
     _need(prod(shape[first : last + 1]) == count, "the axes that it reduces are not adjacent")
-    sweep, coding = Sweep((1, count), kernel=(1, count)), _pool_coding(node, combine, False)
+    sweep, coding = SlidingWindow((1, count), kernel=(1, count)), _pool_coding(node, combine, False)
     return pools.Pool("pool", node, node.inputs, combine, sweep, coding, prod(shape[last + 1 : -1]))
 
 
@@ -336,7 +329,9 @@ def _transpose(node: Node) -> Layer:
         groups = present[:start], present[start:end], present[end:]
         passed, moved, inner = (prod(shape[axis] for axis in group) for group in groups)
         if start:
-            sweep = Sweep((1, passed * moved), (1, moved), (1, passed), dilations=(1, moved))
+            sweep = SlidingWindow(
+                (1, passed * moved), (1, moved), (1, passed), dilations=(1, moved)
+            )
             replays.append(movement.Replay(inner, sweep))
         present, wanted = groups[0] + groups[2], wanted[end - start :]
     return movement.Reorder("transpose", node, node.inputs, depth, tuple(replays))

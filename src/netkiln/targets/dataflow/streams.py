@@ -33,20 +33,20 @@ def shape_of(node: Node) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Coding:
+class Encoding:
     """Two's complement if `signed`, except that a signed single bit is bipolar."""
 
     bits: int
     signed: bool
 
     @staticmethod
-    def of(values: Range) -> Coding:
-        return Coding(1, True) if values.bipolar else Coding.plain(values)
+    def of(values: Range) -> Encoding:
+        return Encoding(1, True) if values.bipolar else Encoding.plain(values)
 
     @staticmethod
-    def plain(values: Range) -> Coding:
+    def plain(values: Range) -> Encoding:
         """A coding that is never bipolar, for a unit that does arithmetic on the codes."""
-        return Coding(max(Range(values.low, values.high).bits, 1 + values.signed), values.signed)
+        return Encoding(max(Range(values.low, values.high).bits, 1 + values.signed), values.signed)
 
     @property
     def bipolar(self) -> bool:
@@ -74,14 +74,14 @@ class Stream:
     pixels: int
     channels: int
     lanes: int
-    coding: Coding
+    coding: Encoding
 
     @staticmethod
-    def of(node: Node, lanes: int, coding: Coding | None = None, channels: int = 0) -> Stream:
+    def of(node: Node, lanes: int, coding: Encoding | None = None, channels: int = 0) -> Stream:
         """By default the channels are the last axis, and the coding is the tightest."""
         shape = shape_of(node) or (1,)
         channels = channels or shape[-1]
-        return Stream(prod(shape) // channels, channels, lanes, coding or Coding.of(node.range))
+        return Stream(prod(shape) // channels, channels, lanes, coding or Encoding.of(node.range))
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ from functools import cached_property
 import numpy as np
 
 from netkiln.ir import Array
-from netkiln.targets.dataflow.units import Pace
+from netkiln.targets.dataflow.units import AccessPattern
 
 _NEVER = 1 << 60
 
@@ -29,7 +29,7 @@ _NEVER = 1 << 60
 class Stage:
     """A beat appears `latency` cycles after the step that gives it. `bits` go out in a frame."""
 
-    pace: Pace
+    pattern: AccessPattern
     latency: int
     bits: int
     inputs: list[Link] = field(default_factory=list)
@@ -38,20 +38,24 @@ class Stage:
     @cached_property
     def marks(self) -> Array:
         """The steps at which anything happens on a link. Schedules give times for these alone."""
-        pace = self.pace
-        if pace.gives is None:
-            return np.arange(pace.steps)
-        events = np.concatenate([[0, pace.steps - 1], pace.gives, *pace.needs, *pace.frees])
-        events = np.sort(events[events < pace.steps], kind="stable")
+        pattern = self.pattern
+        if pattern.gives is None:
+            return np.arange(pattern.steps)
+        events = np.concatenate(
+            [[0, pattern.steps - 1], pattern.gives, *pattern.needs, *pattern.frees]
+        )
+        events = np.sort(events[events < pattern.steps], kind="stable")
         return events[np.diff(events, prepend=-1) > 0]
 
     @cached_property
     def gives(self) -> Array:
-        return self.marks if self.pace.gives is None else self.index(self.pace.gives)
+        return self.marks if self.pattern.gives is None else self.index(self.pattern.gives)
 
     def index(self, steps: Array) -> Array:
-        steps = steps[steps < self.pace.steps]
-        return steps if len(self.marks) == self.pace.steps else np.searchsorted(self.marks, steps)
+        steps = steps[steps < self.pattern.steps]
+        return (
+            steps if len(self.marks) == self.pattern.steps else np.searchsorted(self.marks, steps)
+        )
 
 
 @dataclass(eq=False)
@@ -72,11 +76,11 @@ class Link:
 
     @cached_property
     def needs(self) -> Array:
-        return self.reader.index(self.reader.pace.needs[self.port])
+        return self.reader.index(self.reader.pattern.needs[self.port])
 
     @cached_property
     def frees(self) -> Array:
-        return self.reader.index(self.reader.pace.frees[self.port])
+        return self.reader.index(self.reader.pattern.frees[self.port])
 
     @property
     def transit(self) -> int:
@@ -96,7 +100,7 @@ def size_buffers(stages: Sequence[Stage]) -> dict[Stage, Prediction]:
     """
     predictions: dict[Stage, Prediction] = {}
     for part in _connected(stages):
-        interval = max(stage.pace.steps for stage in part)
+        interval = max(stage.pattern.steps for stage in part)
         ends = _Schedule(part, None).fit()
         _Schedule(part, interval).fit()
         predictions |= {stage: Prediction(interval, end + 1) for stage, end in ends.items()}
@@ -154,13 +158,13 @@ class _Schedule:
             np.maximum.at(bound, link.needs, written + link.transit)
         waits = np.maximum.accumulate(bound - marks)
         if self.period:
-            waits = np.maximum(waits, waits[-1] + stage.pace.steps - self.period)
+            waits = np.maximum(waits, waits[-1] + stage.pattern.steps - self.period)
         return np.asarray(marks + waits)
 
     def _latest(self, stage: Stage, bound: Array) -> Array:
         waits = np.minimum.accumulate((bound - stage.marks)[::-1])[::-1]
         if self.period:
-            waits = np.minimum(waits, waits[0] - stage.pace.steps + self.period)
+            waits = np.minimum(waits, waits[0] - stage.pattern.steps + self.period)
         return np.asarray(stage.marks + waits)
 
     def _deadlines(self, stage: Stage, times: dict[Stage, Array], horizon: int) -> Array:

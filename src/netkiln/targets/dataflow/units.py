@@ -19,7 +19,7 @@ Parameter: TypeAlias = int | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Pace:
+class AccessPattern:
     """What a unit does with one frame, in `steps`, of which it takes at most one a cycle.
 
     For each input beat, `needs` holds the first step that cannot do without it (or `steps`, if
@@ -33,25 +33,25 @@ class Pace:
     needs: tuple[Array, ...] = ()
     frees: tuple[Array, ...] = ()
 
-    def taking(self, inputs: int) -> Pace:
-        """This pace, with each step taking one beat of each input."""
+    def taking(self, inputs: int) -> AccessPattern:
+        """This pattern, with each step taking one beat of each input."""
         every = (np.arange(self.steps),) * inputs
-        return Pace(self.steps, self.gives, every, every)
+        return AccessPattern(self.steps, self.gives, every, every)
 
-    def then(self, follower: Pace) -> Pace:
+    def then(self, follower: AccessPattern) -> AccessPattern:
         """This unit and one that follows it, as one."""
         if follower.gives is None:
             return self
         gives = follower.gives if self.gives is None else self.gives[follower.gives]
-        return Pace(self.steps, gives, self.needs, self.frees)
+        return AccessPattern(self.steps, gives, self.needs, self.frees)
 
-    def repeated(self, count: int) -> Pace:
+    def repeated(self, count: int) -> AccessPattern:
         def tiled(steps: Array) -> Array:
             return (np.arange(count)[:, None] * self.steps + steps).reshape(-1)
 
         needs, frees = (tuple(map(tiled, side)) for side in (self.needs, self.frees))
         gives = None if self.gives is None else tiled(self.gives)
-        return Pace(count * self.steps, gives, needs, frees)
+        return AccessPattern(count * self.steps, gives, needs, frees)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Ring:
+class RingBuffer:
     """A unit's own input buffer, which the stream model sizes. It is kept `copies` times."""
 
     style: Style
@@ -83,9 +83,9 @@ class Ring:
 class Unit:
     """A beat appears `latency` cycles after the step that completes it.
 
-    A unit that `follows` takes one beat in each step, so it needs no buffer before it. `pace` and
-    `images` are functions, because the search for a folding makes many units only to price them.
-    `resources` leave out the ring.
+    A unit that `follows` takes one beat in each step, so it needs no buffer before it. `pattern`
+    and `images` are functions, because the search for a folding makes many units only to price
+    them. `resources` leave out the ring buffer.
     """
 
     name: str
@@ -94,10 +94,10 @@ class Unit:
     takes: tuple[Stream, ...]
     gives: Stream
     latency: int
-    pace: Callable[[], Pace]
+    pattern: Callable[[], AccessPattern]
     resources: Resources
     follows: bool = False
-    ring: Ring | None = None
+    ring: RingBuffer | None = None
     weights: Weights | None = None
     images: Callable[[], Mapping[str, str]] = field(default=dict)
 

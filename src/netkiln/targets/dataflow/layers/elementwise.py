@@ -15,8 +15,8 @@ from netkiln.ir import Array, Node, Range
 from netkiln.ops.quantized import MULTIPLIER_BITS
 from netkiln.targets.dataflow import costs
 from netkiln.targets.dataflow.layers.base import Fold, Layer
-from netkiln.targets.dataflow.streams import Coding, Stream, divisors, useful_lanes
-from netkiln.targets.dataflow.units import Pace, Parameter, Style, Unit, by_beat, image
+from netkiln.targets.dataflow.streams import Encoding, Stream, divisors, useful_lanes
+from netkiln.targets.dataflow.units import AccessPattern, Parameter, Style, Unit, by_beat, image
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class _Elementwise(Layer):
         wider = (n for n in divisors(self._size) if n > self.channels and self.is_uniform)
         return (*useful_lanes(self.channels), *wider)
 
-    def _stream(self, node: Node, fold: Fold, coding: Coding | None = None) -> Stream:
+    def _stream(self, node: Node, fold: Fold, coding: Encoding | None = None) -> Stream:
         return Stream.of(
             node, fold.pe, coding, self._size if fold.pe > self.channels else self.channels
         )
@@ -60,10 +60,14 @@ class _Elementwise(Layer):
         """A beat in and a beat out in every step. With one input it needs no buffer."""
         follows = len(takes) == 1
 
-        def pace() -> Pace:
-            return Pace(gives.beats) if follows else Pace(gives.beats).taking(len(takes))
+        def pattern() -> AccessPattern:
+            return (
+                AccessPattern(gives.beats)
+                if follows
+                else AccessPattern(gives.beats).taking(len(takes))
+            )
 
-        unit = Unit(self.name, module, parameters, takes, gives, latency, pace, used, follows)
+        unit = Unit(self.name, module, parameters, takes, gives, latency, pattern, used, follows)
         return [replace(unit, images=images)]
 
 
@@ -99,7 +103,7 @@ class Thresholds(_Elementwise):
         return len(self._tests[0]) == 1
 
     def units(self, fold: Fold, part: Part) -> list[Unit]:
-        x = Coding.plain(self.inputs[0].range)
+        x = Encoding.plain(self.inputs[0].range)
         given, made = self._stream(self.inputs[0], fold, x), self._stream(self.node, fold)
         stages, beats = len(self.table).bit_length(), 1 if self.is_uniform else made.pixel_beats
         tests, falling = self._tests
@@ -188,12 +192,12 @@ class Scale(_Elementwise):
         return len(self._terms[1]) == 1
 
     def units(self, fold: Fold, part: Part) -> list[Unit]:
-        x = Coding.plain(reduce(or_, (term.range for term in self.inputs)))
+        x = Encoding.plain(reduce(or_, (term.range for term in self.inputs)))
         takes = tuple(self._stream(term, fold, x) for term in self.inputs)
-        made = self._stream(self.node, fold, Coding.plain(self.node.range))
+        made = self._stream(self.node, fold, Encoding.plain(self.node.range))
         m, bias, shift = self._terms
         least, beats = int(shift.min()), 1 if self.is_uniform else made.pixel_beats
-        m_bits = 0 if (m == 1).all() else Coding.plain(Range.of_values(m) | Range(-1, 0)).bits
+        m_bits = 0 if (m == 1).all() else Encoding.plain(Range.of_values(m) | Range(-1, 0)).bits
         sum_bits = min(max(self._sums.bits, int(shift.max()) + 2, x.bits + 1, m_bits), 64)
         shift_bits = (int(shift.max()) - least).bit_length()
         stored = len(takes) * m_bits + Range.of_values(bias).bits + shift_bits
@@ -233,9 +237,9 @@ class Combine(_Elementwise):
     function: str
 
     def units(self, fold: Fold, part: Part) -> list[Unit]:
-        x = Coding.plain(self.inputs[0].range | self.inputs[1].range)
+        x = Encoding.plain(self.inputs[0].range | self.inputs[1].range)
         given = self._stream(self.inputs[0], fold, x)
-        made = self._stream(self.node, fold, Coding.plain(self.node.range))
+        made = self._stream(self.node, fold, Encoding.plain(self.node.range))
         parameters: dict[str, Parameter] = {"PE": fold.pe, "FUNCTION": self.function}
         parameters |= {"IN_BITS": x.bits, "SIGNED": x.signed, "OUT_BITS": made.coding.bits}
         luts, blocks = x.bits * (2 if self.function in ("min", "max") else 1), 0
@@ -253,7 +257,7 @@ class Lookup(_Elementwise):
     settings = ("pe", "ram_style")
 
     def units(self, fold: Fold, part: Part) -> list[Unit]:
-        x = Coding.plain(self.inputs[0].range)
+        x = Encoding.plain(self.inputs[0].range)
         given, made = self._stream(self.inputs[0], fold, x), self._stream(self.node, fold)
         y = made.coding
         style, memory = costs.rom(part, y.bits, 1 << x.bits, _readable(fold.ram_style))

@@ -12,11 +12,11 @@ from netkiln.hardware.images import hex_words
 from netkiln.hardware.parts import Part
 from netkiln.ir import Array
 from netkiln.ir.dims import ceil_div
-from netkiln.targets.dataflow import costs, plumbing
+from netkiln.targets.dataflow import costs, interconnect
+from netkiln.targets.dataflow.interconnect import SlidingWindow
 from netkiln.targets.dataflow.layers.base import Fold, Layer
-from netkiln.targets.dataflow.plumbing import Sweep
-from netkiln.targets.dataflow.streams import Coding, Stream, clog2, divisors, shape_of
-from netkiln.targets.dataflow.units import Pace, Parameter, Ring, Unit
+from netkiln.targets.dataflow.streams import Encoding, Stream, clog2, divisors, shape_of
+from netkiln.targets.dataflow.units import AccessPattern, Parameter, RingBuffer, Unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Pad(Layer):
 
     def units(self, fold: Fold, part: Part) -> list[Unit]:
         given, shape = shape_of(self.inputs[0]), shape_of(self.node)
-        stream, units = Stream.of(self.inputs[0], fold.pe, Coding.of(self.node.range)), []
+        stream, units = Stream.of(self.inputs[0], fold.pe, Encoding.of(self.node.range)), []
         axes = [axis for axis in reversed(range(len(shape))) if given[axis] < shape[axis]]
         for name, axis in zip(_names(self, len(axes)), axes, strict=True):
             counts = given[axis], shape[axis], self.before[axis]
@@ -51,8 +51,10 @@ class Pad(Layer):
             else:
                 made = replace(stream, channels=self.channels)
                 beats, (old, new, before) = 1, (count // fold.pe for count in counts)
-            sweep = Sweep((1, old), (1, new), before=(0, before), fill=self.fill)
-            unit = plumbing.window(name, stream, sweep, part, beats=beats, style=fold.window_style)
+            sweep = SlidingWindow((1, old), (1, new), before=(0, before), fill=self.fill)
+            unit = interconnect.window(
+                name, stream, sweep, part, beats=beats, style=fold.window_style
+            )
             units.append(replace(unit, gives=made))
             stream = made
         return units
@@ -63,7 +65,7 @@ class Replay:
     """One pass through a window, whose every pixel is `inner` pixels of the stream."""
 
     inner: int
-    sweep: Sweep = field(default_factory=Sweep)
+    sweep: SlidingWindow = field(default_factory=SlidingWindow)
     repeats: int = 1
 
 
@@ -86,7 +88,7 @@ class Reorder(Layer):
     def units(self, fold: Fold, part: Part) -> list[Unit]:
         stream, units = Stream.of(self.inputs[0], fold.pe, channels=self.depth), []
         for name, replay in zip(_names(self, len(self.replays)), self.replays, strict=True):
-            unit = plumbing.window(
+            unit = interconnect.window(
                 name,
                 stream,
                 replay.sweep,
@@ -117,7 +119,7 @@ class Pick(Layer):
 
     def _streams(self, fold: Fold) -> tuple[Stream, ...]:
         ends = *self.inputs, self.node
-        coding = Coding.of(self.inputs[0].range)
+        coding = Encoding.of(self.inputs[0].range)
         return tuple(Stream.of(x, fold.pe, coding, self.channels) for x in ends)
 
     def cycles(self, fold: Fold) -> int:
@@ -131,13 +133,15 @@ class Pick(Layer):
         kept = np.append(np.minimum.accumulate(picks[::-1])[::-1][1:], items)
         bits = clog2(2 * items * beats) + 1
 
-        def pace() -> Pace:
+        def pattern() -> AccessPattern:
             steps = np.arange(len(picks) * beats)
             needs = np.full(items * beats, len(steps))
             np.minimum.at(needs, picks[steps // beats] * beats + steps % beats, steps)
             needs = np.minimum.accumulate(needs[::-1])[::-1]
             frees = (np.searchsorted(kept, np.arange(items), "right") + 1) * beats - 1
-            return Pace(len(steps), None, (needs,), (frees.repeat(beats),)).repeated(prod(outer))
+            return AccessPattern(len(steps), None, (needs,), (frees.repeat(beats),)).repeated(
+                prod(outer)
+            )
 
         def images() -> dict[str, str]:
             jumps = (np.diff(picks, append=items + picks[0]) - 1) * beats + 1
@@ -155,11 +159,11 @@ class Pick(Layer):
                 takes=(given,),
                 gives=made,
                 latency=1,
-                pace=pace,
+                pattern=pattern,
                 resources=order
                 + costs.logic(part, 4 * bits, 2 * bits)
                 + costs.counters(part, beats),
-                ring=Ring(fold.window_style, least_depth=2 * beats, power_of_two=True),
+                ring=RingBuffer(fold.window_style, least_depth=2 * beats, power_of_two=True),
                 images=images,
             )
         ]
@@ -226,15 +230,17 @@ def _select(
     beats: int = 1,
     lane: int = 0,
 ) -> Unit:
-    def pace() -> Pace:
+    def pattern() -> AccessPattern:
         steps = np.arange(items * beats).reshape(items, beats)
-        return Pace(steps.size, steps[kept].reshape(-1)).repeated(given.beats // steps.size)
+        return AccessPattern(steps.size, steps[kept].reshape(-1)).repeated(
+            given.beats // steps.size
+        )
 
     parameters: dict[str, Parameter] = {"IN_WIDTH": given.width, "OUT_WIDTH": made.width}
     parameters |= {"OFFSET": lane * given.coding.bits, "BEATS": beats, "ITEMS": items}
     parameters |= {"FIRST": kept[0], "STEP": kept.step, "LAST": kept[-1]}
     used = costs.logic(part, 4, made.width) + costs.counters(part, beats, items, items)
-    return Unit(name, "nk_select", parameters, (given,), made, 1, pace, used, follows=True)
+    return Unit(name, "nk_select", parameters, (given,), made, 1, pattern, used, follows=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,12 +263,12 @@ class Concat(Layer):
         return Stream.of(self.node, fold.pe, channels=self.channels).beats
 
     def units(self, fold: Fold, part: Part) -> list[Unit]:
-        coding, count = Coding.of(self.node.range), len(self.pieces)
+        coding, count = Encoding.of(self.node.range), len(self.pieces)
         made = Stream.of(self.node, fold.pe, coding, self.channels)
         takes = tuple(Stream(made.pixels, n, min(fold.pe, n), coding) for n in self.pieces)
         parameters: dict[str, Parameter] = {"INPUTS": count, "WIDTH": made.width}
         if fold.pe == self.channels:
-            used, joined = costs.logic(part, 3, made.width), Pace(made.beats)
+            used, joined = costs.logic(part, 3, made.width), AccessPattern(made.beats)
             return [
                 Unit(
                     self.name,
@@ -271,16 +277,16 @@ class Concat(Layer):
                     takes=takes,
                     gives=made,
                     latency=1,
-                    pace=lambda: joined.taking(count),
+                    pattern=lambda: joined.taking(count),
                     resources=used,
                 )
             ]
         parameters["BEATS"] = beats = tuple(x.pixel_beats for x in takes)
 
-        def pace() -> Pace:
+        def pattern() -> AccessPattern:
             turns = tuple(np.split(np.arange(made.pixel_beats), np.cumsum(beats)[:-1]))
-            return Pace(made.pixel_beats, None, turns, turns).repeated(made.pixels)
+            return AccessPattern(made.pixel_beats, None, turns, turns).repeated(made.pixels)
 
         used = costs.logic(part, made.width * ceil_div(count, 3) + 3 * count, made.width)
         used += costs.counters(part, *beats)
-        return [Unit(self.name, "nk_concat", parameters, takes, made, 1, pace, used)]
+        return [Unit(self.name, "nk_concat", parameters, takes, made, 1, pattern, used)]

@@ -10,11 +10,11 @@ import numpy as np
 
 from netkiln.hardware.parts import Part
 from netkiln.ir.dims import ceil_div
-from netkiln.targets.dataflow import costs, plumbing
+from netkiln.targets.dataflow import costs, interconnect
+from netkiln.targets.dataflow.interconnect import Pair, SlidingWindow
 from netkiln.targets.dataflow.layers.base import Fold, Layer
-from netkiln.targets.dataflow.plumbing import Pair, Sweep
-from netkiln.targets.dataflow.streams import Coding, Stream, clog2, useful_lanes
-from netkiln.targets.dataflow.units import Pace, Parameter, Unit
+from netkiln.targets.dataflow.streams import Encoding, Stream, clog2, useful_lanes
+from netkiln.targets.dataflow.units import AccessPattern, Parameter, Unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +22,8 @@ class Pool(Layer):
     """One pixel of the sweep's image is `inner` pixels of the stream."""
 
     combine: str
-    sweep: Sweep
-    coding: Coding
+    sweep: SlidingWindow
+    coding: Encoding
     inner: int = 1
 
     settings = ("pe", "window_style")
@@ -52,20 +52,22 @@ class Pool(Layer):
                 self._pool(given, self.inner * given.pixel_beats, sweep.image, sweep.kernel, part)
             ]
         name = f"{self.name}_window"
-        window = plumbing.window(name, given, sweep, part, depthwise=True, style=fold.window_style)
+        window = interconnect.window(
+            name, given, sweep, part, depthwise=True, style=fold.window_style
+        )
         taps = 1, prod(sweep.kernel)
         return [window, self._pool(window.gives, 1, taps, taps, part)]
 
     def _pool(self, given: Stream, beats: int, image: Pair, tile: Pair, part: Part) -> Unit:
         x = given.coding
-        y = Coding.plain(self.node.range) if self.combine == "add" else x
+        y = Encoding.plain(self.node.range) if self.combine == "add" else x
         made = Stream.of(self.node, given.lanes, y)
         (rows, columns), (tile_rows, tile_columns) = image, tile
 
-        def pace() -> Pace:
+        def pattern() -> AccessPattern:
             steps = np.arange(rows * columns * beats).reshape(rows, columns, beats)
             gives = steps[tile_rows - 1 :: tile_rows, tile_columns - 1 :: tile_columns]
-            return Pace(steps.size, gives.reshape(-1)).repeated(given.beats // steps.size)
+            return AccessPattern(steps.size, gives.reshape(-1)).repeated(given.beats // steps.size)
 
         parameters: dict[str, Parameter] = {"PE": given.lanes, "BEATS": beats, "ROWS": rows}
         parameters |= {"COLUMNS": columns, "TILE_ROWS": tile_rows, "TILE_COLUMNS": tile_columns}
@@ -77,7 +79,9 @@ class Pool(Layer):
         used += costs.counters(part, beats, *image, *tile)
         if slots > 1:
             used += costs.ram(part, made.width, slots, "distributed")[1]
-        return Unit(self.name, "nk_pool", parameters, (given,), made, 2, pace, used, follows=True)
+        return Unit(
+            self.name, "nk_pool", parameters, (given,), made, 2, pattern, used, follows=True
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +106,7 @@ class TopK(Layer):
 
     def units(self, fold: Fold, part: Part) -> list[Unit]:
         given = self._given(fold)
-        x, y, beats = given.coding, Coding.plain(self.node.range), given.pixel_beats
+        x, y, beats = given.coding, Encoding.plain(self.node.range), given.pixel_beats
         made = replace(given, channels=self.count, lanes=self.count, coding=y)
         parameters: dict[str, Parameter] = {"PE": fold.pe, "CHANNELS": self.among, "K": self.count}
         parameters |= {"LARGEST": self.largest, "IN_BITS": x.bits, "SIGNED": x.has_sign_bit}
@@ -118,7 +122,7 @@ class TopK(Layer):
                 takes=(given,),
                 gives=made,
                 latency=2 + clog2(fold.pe),
-                pace=lambda: Pace(beats, np.array([beats - 1])).repeated(given.pixels),
+                pattern=lambda: AccessPattern(beats, np.array([beats - 1])).repeated(given.pixels),
                 resources=used,
                 follows=True,
             )

@@ -12,11 +12,11 @@ import numpy as np
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir import Array, Range
 from netkiln.ir.dims import ceil_div
-from netkiln.targets.dataflow import costs, plumbing
+from netkiln.targets.dataflow import costs, interconnect
+from netkiln.targets.dataflow.interconnect import Pair, SlidingWindow
 from netkiln.targets.dataflow.layers.base import Fold, Layer
-from netkiln.targets.dataflow.plumbing import Pair, Sweep
-from netkiln.targets.dataflow.streams import Coding, Stream, clog2, divisors, useful_lanes
-from netkiln.targets.dataflow.units import Pace, Parameter, Style, Unit, Weights
+from netkiln.targets.dataflow.streams import Encoding, Stream, clog2, divisors, useful_lanes
+from netkiln.targets.dataflow.units import AccessPattern, Parameter, Style, Unit, Weights
 
 #: The terms that one `nk_popcount` takes.
 _POPCOUNT = 18
@@ -35,8 +35,8 @@ class Product(Layer):
     """
 
     weights: Array
-    sweep: Sweep
-    coding: Coding
+    sweep: SlidingWindow
+    coding: Encoding
     depthwise: bool = False
     groups: int = 1
 
@@ -57,7 +57,7 @@ class Product(Layer):
         corners = [a * b for a in (x.low, x.high) for b in (w.low, w.high)]
         signed = self.coding.signed or w.signed
         terms = Range(min(*corners, -signed), max(*corners, 0))
-        return max(terms.bits, self.coding.bits, Coding.of(w).bits)
+        return max(terms.bits, self.coding.bits, Encoding.of(w).bits)
 
     @cached_property
     def _streams(self) -> tuple[Stream, Stream]:
@@ -133,13 +133,13 @@ class Product(Layer):
         taps = self._parallel_taps.get(fold.simd, (1, 1))
         if self._is_flat(fold.simd):
             units = self._flat_windows(fold, part)
-            given, sweep, taps = units[-1].gives, Sweep(), (1, 1)
+            given, sweep, taps = units[-1].gives, SlidingWindow(), (1, 1)
         repeats = 1 if self.depthwise else ceil_div(self.channels, fold.pe)
         if repeats > 1 or not sweep.is_pointwise:
-            window = plumbing.window(
+            window = interconnect.window(
                 f"{self.name}_{'replay' if sweep.is_pointwise else 'window'}",
                 given,
-                Sweep() if sweep.is_pointwise else sweep,
+                SlidingWindow() if sweep.is_pointwise else sweep,
                 part,
                 depthwise=self.depthwise,
                 repeats=repeats,
@@ -157,7 +157,7 @@ class Product(Layer):
         widths = (x.channels,) if self.groups > 1 else divisors(x.channels)
         traffic = max(x.size, y.pixels * terms)
         lanes = min(n for n in (*widths, *self._parallel_taps) if traffic <= n * cycles)
-        window = plumbing.window(
+        window = interconnect.window(
             f"{self.name}_window",
             replace(x, lanes=min(lanes, x.channels)),
             self.sweep,
@@ -170,15 +170,15 @@ class Product(Layer):
         made = Stream(y.pixels, terms, lanes, x.coding)
         return [
             replace(window, gives=made),
-            *plumbing.converters(self.name, made, replace(made, lanes=fold.simd), cycles, part),
+            *interconnect.converters(self.name, made, replace(made, lanes=fold.simd), cycles, part),
         ]
 
     def _matrix(self, fold: Fold, part: Part, taken: Stream) -> Unit:
-        x, w = self.coding, Coding.of(self._values)
+        x, w = self.coding, Encoding.of(self._values)
         made, steps = replace(self._streams[1], lanes=fold.pe), self._steps(fold.simd)
         dsp = 0
         if fold.arithmetic == "dsp" and not (x.bipolar or w.bipolar):
-            w = Coding.plain(self._values | Range(-1, 0))
+            w = Encoding.plain(self._values | Range(-1, 0))
             long, short = part.multiplier
             packs = x.bits + 2 * w.bits + 1 <= long and x.bits < short
             dsp = 2 if packs and fold.pe > 1 and not self.depthwise else 1
@@ -205,7 +205,9 @@ class Product(Layer):
             takes=(taken,),
             gives=made,
             latency=(4 if dsp else 3) + clog2(leaves),
-            pace=lambda: Pace(made.beats * steps, np.arange(1, made.beats + 1) * steps - 1),
+            pattern=lambda: AccessPattern(
+                made.beats * steps, np.arange(1, made.beats + 1) * steps - 1
+            ),
             resources=memory
             + registers
             + _arithmetic(part, fold, x, w, term_bits, made.coding.bits, steps, dsp),
@@ -213,7 +215,7 @@ class Product(Layer):
             weights=Weights(depth, lanes, w.bits, style, lambda: self._words(fold, w)),
         )
 
-    def _words(self, fold: Fold, coding: Coding) -> Array:
+    def _words(self, fold: Fold, coding: Encoding) -> Array:
         """The weights' codes in the order of their use: `[words, PE x SIMD]`."""
         run, outputs = self._run(fold.simd), self.channels
         padding = (0, 0), (0, -run % fold.simd), (0, 0), (0, -outputs % fold.pe)
@@ -229,7 +231,7 @@ def _few(*lanes: int) -> Sequence[int]:
 
 
 def _arithmetic(
-    part: Part, fold: Fold, x: Coding, w: Coding, bits: int, sum_bits: int, steps: int, dsp: int
+    part: Part, fold: Fold, x: Encoding, w: Encoding, bits: int, sum_bits: int, steps: int, dsp: int
 ) -> Resources:
     """The products, of `bits` each, their adder trees and the accumulators."""
     leaves, blocks = fold.simd, 0

@@ -9,7 +9,7 @@ TOP = "nk_accel"
 _SIMULATORS = ("sim/harness.h", "sim/model.c", "sim/testbench.cpp")
 
 
-def sources(config: Config) -> dict[str, str]:
+def files(config: Config) -> dict[str, str]:
     """The files of `rtl/` and `sim/`. They depend on the core alone, and on no program."""
     tables = {"constants": _constants(config), "records": list(map(_record, isa.RECORDS))}
     top = {"nk_isa.sv": render(__package__, "rtl/nk_isa.sv.j2", **tables)}

@@ -14,7 +14,7 @@ from netkiln.ir import dims
 from netkiln.ir.dims import ceil_div
 from netkiln.targets.dataflow import costs
 from netkiln.targets.dataflow.streams import Stream, clog2, divisors
-from netkiln.targets.dataflow.units import Pace, Parameter, Ring, Style, Unit
+from netkiln.targets.dataflow.units import AccessPattern, Parameter, RingBuffer, Style, Unit
 
 Pair = tuple[int, int]
 
@@ -66,21 +66,25 @@ def _converter(name: str, given: Stream, lanes: int, part: Part) -> Unit:
     narrow, wide = (given, made) if widens else (made, given)
     slots, beats = ceil_div(wide.lanes, narrow.lanes), narrow.pixel_beats
 
-    def pace() -> Pace:
+    def pattern() -> AccessPattern:
         firsts = np.arange(0, beats, slots)
         lasts = np.minimum(firsts + slots, beats) - 1
-        pixel = Pace(beats, lasts) if widens else Pace(beats, None, (firsts,), (lasts,))
+        pixel = (
+            AccessPattern(beats, lasts)
+            if widens
+            else AccessPattern(beats, None, (firsts,), (lasts,))
+        )
         return pixel.repeated(given.pixels)
 
     luts = slots if widens else made.width * ceil_div(slots - 1, 3)
     used = costs.logic(part, luts + 4, made.width) + costs.counters(part, slots, beats)
     parameters = {"IN_WIDTH": given.width, "OUT_WIDTH": made.width, "BEATS": beats}
     module = "nk_pack" if widens else "nk_unpack"
-    return Unit(name, module, parameters, (given,), made, 1, pace, used, follows=widens)
+    return Unit(name, module, parameters, (given,), made, 1, pattern, used, follows=widens)
 
 
 def fifo(name: str, stream: Stream) -> Unit:
-    """The stream model treats a FIFO as the ring of the unit after it, so its pace is not used."""
+    """The stream model treats a FIFO as the next unit's ring buffer, and ignores its pattern."""
     return Unit(
         name,
         "nk_fifo",
@@ -88,9 +92,9 @@ def fifo(name: str, stream: Stream) -> Unit:
         takes=(stream,),
         gives=stream,
         latency=0,
-        pace=lambda: Pace(stream.beats),
+        pattern=lambda: AccessPattern(stream.beats),
         resources=Resources(),
-        ring=Ring("auto"),
+        ring=RingBuffer("auto"),
     )
 
 
@@ -112,7 +116,7 @@ def sized(unit: Unit, depth: int, style: Style, part: Part) -> Unit:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SlidingWindow:
     """How a window passes over each of some images. Every pair is (rows, columns)."""
 
     image: Pair = (1, 1)
@@ -124,14 +128,16 @@ class Sweep:
     fill: int = 0
 
     @staticmethod
-    def of(window: ops.Window, space: tuple[int, ...], fill: int = 0) -> Sweep:
+    def of(window: ops.Window, space: tuple[int, ...], fill: int = 0) -> SlidingWindow:
         def pair(values: tuple[dims.Dim, ...], default: int = 1) -> Pair:
             *_, rows, columns = (default, default, *dims.static(values))
             return rows, columns
 
         parts = (space, window.positions(space), window.size, window.strides, window.dilations)
         image, positions, kernel, strides, dilations = map(pair, parts)
-        return Sweep(image, positions, kernel, strides, dilations, pair(window.before, 0), fill)
+        return SlidingWindow(
+            image, positions, kernel, strides, dilations, pair(window.before, 0), fill
+        )
 
     @property
     def is_pointwise(self) -> bool:
@@ -143,7 +149,7 @@ class Sweep:
         rows, columns = ((n - 1) * d for n, d in zip(self.kernel, self.dilations, strict=True))
         return (rows * self.image[1] + columns + 1) * beats
 
-    def pace(self, beats: int, depthwise: bool, repeats: int, taps: Pair) -> Pace:
+    def pattern(self, beats: int, depthwise: bool, repeats: int, taps: Pair) -> AccessPattern:
         """For one image, as `nk_window` reads it."""
         (rows, columns), windows = self.image, prod(self.positions)
         tap_columns = self.kernel[1] // taps[1]
@@ -169,13 +175,13 @@ class Sweep:
         needs[0] = 0
         kept = np.maximum.accumulate(kept.reshape(-1))
         frees = np.searchsorted(kept, np.arange(rows * columns), "right") * each - 1
-        return Pace(windows * each, None, (needs,), (np.repeat(frees, beats),))
+        return AccessPattern(windows * each, None, (needs,), (np.repeat(frees, beats),))
 
 
 def window(
     name: str,
     given: Stream,
-    sweep: Sweep,
+    sweep: SlidingWindow,
     part: Part,
     *,
     beats: int = 0,
@@ -217,7 +223,7 @@ def window(
         takes=(given,),
         gives=Stream(steps, lanes, lanes, given.coding),
         latency=1,
-        pace=lambda: sweep.pace(beats, depthwise, repeats, taps).repeated(images),
+        pattern=lambda: sweep.pattern(beats, depthwise, repeats, taps).repeated(images),
         resources=costs.logic(part, luts, 3 * position) + costs.counters(part, *counts),
-        ring=Ring(style, prod(taps), sweep.least_depth(beats)),
+        ring=RingBuffer(style, prod(taps), sweep.least_depth(beats)),
     )
