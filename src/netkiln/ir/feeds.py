@@ -130,7 +130,8 @@ def count_samples(feed: Mapping[str, Any], least: int = 0) -> int:
     counts = {np.shape(value)[:1] for value in feed.values()}
     if len(counts) != 1 or min(counts) < (least,):
         given = ", ".join(f"{name!r} {list(np.shape(value))}" for name, value in feed.items())
-        raise InputError(f"every input needs a leading axis with one number of samples: {given}")
+        wanted = "of one or more samples" if least else "with one number of samples"
+        raise InputError(f"every input needs a leading axis {wanted}: {given}")
     return int(min(counts)[0])
 
 

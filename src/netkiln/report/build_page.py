@@ -7,8 +7,9 @@ from typing import Any
 from netkiln.hardware import parts
 from netkiln.report import boxes, drawing, pages
 from netkiln.report.terminal import duration, size
+from netkiln.runtime import folder
 
-PATH = "report.html"
+PATH = folder.PAGE
 
 #: These have columns of their own, or belong to the cost.
 _OWN_COLUMNS = ("name", "kind", "sources", "output", "cycles", "flops")

@@ -25,6 +25,8 @@ from netkiln.runtime.build import Build
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 REPORT = "report.json"
+#: It shows measured times, so a CRC of it would make the manifest differ from build to build.
+PAGE = "report.html"
 
 _BITSTREAM = ("board/netkiln.bit", "board/netkiln.hwh")
 _NAMES_SHOWN = 4
@@ -58,7 +60,7 @@ class Manifest:
 
     def including(self, files: Mapping[str, str | bytes]) -> Manifest:
         sizes = {name: None if isinstance(x, str) else len(x) for name, x in files.items()}
-        crcs = {name: zlib.crc32(_bytes(x)) for name, x in files.items()}
+        crcs = {name: zlib.crc32(_bytes(x)) for name, x in files.items() if name != PAGE}
         return replace(self, files={**self.files, **sizes}, crcs={**self.crcs, **crcs})
 
     @staticmethod
