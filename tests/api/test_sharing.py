@@ -78,7 +78,7 @@ def test_a_million_calls_leak_nothing():
 def test_a_pickle_runs_on_a_cpu_with_no_vector_unit(model, tmp_path, monkeypatch):
     pickled, commands = pickle.dumps(netkiln.compile(model)), []
     monkeypatch.setenv("NETKILN_CACHE", str(tmp_path))
-    for module in (toolchain, cpu, cpu.machine):
+    for module in (toolchain, cpu, cpu.isa):
         monkeypatch.setattr(module, "cpu_features", frozenset)
     start = toolchain._Job
     monkeypatch.setattr(toolchain, "_Job", lambda *a: commands.extend(a[0]) or start(*a))

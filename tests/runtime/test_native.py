@@ -12,6 +12,7 @@ from netkiln.ir import Graph, conditions, dims
 from netkiln.ir.errors import BuildError, InputError
 from netkiln.ops import build
 from netkiln.targets.cpu import export
+from netkiln.targets.cpu.isa import GENERIC
 
 TABLE = np.random.default_rng(0).standard_normal((7, 3), np.float32)
 
@@ -24,7 +25,7 @@ def write(folder, threads):
         Graph({"x": x, "index": index}, {"y": build.add(x, 1)}, [limit], "lookup"),
         {"plan.c": Path(__file__).with_name("lookup_plan.c").read_text()},
         TABLE.tobytes(),
-        flags=["-O1"],
+        isa=GENERIC,
         threads=threads,
         statuses=["embed (Gather): an index is out of range", "memory is misaligned"],
         kernels=1,

@@ -32,6 +32,9 @@ _STATUSES = {
     "SIZES_TOO_LARGE": "the open sizes make a tensor too large to address",
 }
 _CAPACITY_STATUS = {"CAPACITY_TOO_SMALL": "a size that depends on the data exceeds the capacity"}
+_CPU_STATUS = {
+    "UNSUPPORTED_CPU": "this processor lacks the instructions that the model was built for"
+}
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 # A header with one of these names would hide the system's own.
@@ -63,7 +66,8 @@ class Tensor:
 class Interface:
     """`failures` are the texts of the plan's own statuses; `taken` are its files' names.
 
-    Symbols start with `name`, or else the graph's, made safe for C.
+    Symbols start with `name`, or else the graph's, made safe for C. If it `checks_cpu`, the target
+    supplies `isa/detect.h`.
     """
 
     def __init__(
@@ -72,8 +76,9 @@ class Interface:
         failures: Sequence[str | Condition],
         taken: Iterable[str] = (),
         name: str | None = None,
+        checks_cpu: bool = False,
     ) -> None:
-        self.graph = graph
+        self.graph, self.checks_cpu = graph, checks_cpu
         name = c.identifier(name or graph.name).lower()
         # One letter would give a status such as X_OK or F_OK, which are unistd.h's.
         clashes = len(name) == 1 or name in _SYSTEM_HEADERS.split() or f"{name}.h" in taken
@@ -89,6 +94,7 @@ class Interface:
             x for x in graph.conditions if not x.proven and table.is_given(x.left, x.right)
         ]
         self._named = _STATUSES | (_CAPACITY_STATUS if self.has_capacity else {})
+        self._named |= _CPU_STATUS if checks_cpu else {}
         self._causes = [*self._named.values(), *self.conditions, *failures]
         self.statuses = [*map(str, self._causes)]
         self._index = {size: i for i, size in enumerate(table.names)}

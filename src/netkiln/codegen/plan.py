@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from netkiln.codegen import c, memory, program
+from netkiln.codegen.fusion import Kernel
 from netkiln.codegen.places import Buffer, Place
 from netkiln.codegen.program import Check, Item, Nested
 from netkiln.codegen.scalar import Frame
-from netkiln.ir import Dim, Graph, dims
+from netkiln.codegen.writer import Writer
+from netkiln.ir import Dim, Graph, Source, dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.sizes import CAPACITY, SizeTable
 from netkiln.ops import Loop, Scatter
@@ -58,6 +60,23 @@ def _unpickable(frame: Frame) -> Iterator[tuple[Dim, Dim]]:
             yield size, (node.inputs[1] if isinstance(node.op, Scatter) else node).type.size
 
 
+def _sources(kernel: Kernel) -> tuple[Source | None, list[Source]]:
+    """The model's node that a kernel goes by, and all whose work it does."""
+    sources = [*dict.fromkeys(s for node in reversed(kernel.members) for s in node.sources)]
+    leads = (kernel.anchor and kernel.anchor.sources) or sources or kernel.root.sources
+    return next(iter(leads), None), sources
+
+
+def _summary(step: Step[Code]) -> str:
+    """The layers that a kernel computes, how, and from what to what."""
+    kernel = step.frame.kernel
+    layers = dict.fromkeys(source.module or source.name for source in _sources(kernel)[1])
+    given = f" from {kernel.anchor.inputs[0].type}" if kernel.anchor else ""
+    return (
+        f"{' + '.join(layers) or kernel.root.label}: {step.code.kind}{given} to {kernel.root.type}"
+    )
+
+
 class Plan(ABC, Generic[Code]):
     """`statuses` are the messages for the ways that a run can fail: the target's own first."""
 
@@ -74,9 +93,11 @@ class Plan(ABC, Generic[Code]):
         self.arena = memory.plan_arena(touched)
         self.weights, self._offsets = memory.pack_weights(b for some in touched for b in some)
         self.statuses: list[str | Condition] = [*statuses]
-        self._functions: dict[str, int] = {}
+        #: For each kernel's text, its name and the first step that runs it.
+        self._functions: dict[str, tuple[str, Step[Code]]] = {}
+        self._names: set[str] = set()
         self._unplanned = enumerate(self.steps)
-        self._parts: list[list[dict[str, Any]]] = []
+        self._parts: list[str] = []
         self._main = self._sequence(tree)
 
     @abstractmethod
@@ -85,23 +106,20 @@ class Plan(ABC, Generic[Code]):
 
     @abstractmethod
     def _function(self, step: Step[Code]) -> str:
-        """A kernel's definition, with `NK_NUMBER` where its number goes. Twins share one."""
+        """A kernel's definition, with `NK_KERNEL` where its name goes. Twins share one."""
 
     @abstractmethod
-    def _launch_values(self, step: Step[Code]) -> dict[str, Any]:
-        """What the template's block `launch` needs, besides what `_launch` gives it."""
+    def _start_kernel(self, step: Step[Code], number: int, name: str, status: str | None) -> str:
+        """The statement that runs the kernel `name` on `tensors`, and may return its `status`."""
 
     def layers(self) -> list[dict[str, Any]]:
         """The report's rows, one a kernel."""
         rows = []
         for step in self.steps:
             kernel = step.frame.kernel
-            sources = dict.fromkeys(s for node in reversed(kernel.members) for s in node.sources)
-            lead = (
-                (kernel.anchor and kernel.anchor.sources) or tuple(sources) or kernel.root.sources
-            )
+            lead, sources = _sources(kernel)
             rows.append({
-                "name": lead[0].name if lead else kernel.root.label,
+                "name": lead.name if lead else kernel.root.label,
                 "kind": step.code.kind,
                 "sources": [source.name for source in sources],
                 "output": str(kernel.root.type),
@@ -113,11 +131,11 @@ class Plan(ABC, Generic[Code]):
     def _texts(self) -> tuple[dict[str, Any], list[str]]:
         """The values for `plan.c.j2`, and the kernels, a text a file, unless they fit into it."""
         groups = [""]
-        for text, number in self._functions.items():
+        for text, (name, step) in self._functions.items():
             groups += [""] * (len(groups[-1]) > _FILE_BYTES)
-            groups[-1] += text.replace("NK_NUMBER", str(number))
+            groups[-1] += f"\n{c.comment(_summary(step))}\n{text.replace('NK_KERNEL', name)}"
         values = {
-            "functions": len(self._functions),
+            "kernels": [name for name, _ in self._functions.values()],
             "definitions": groups.pop() if len(groups) == 1 else "",
             "fixed": self.arena.fixed,
             "slots": [[*map(self._largest, slot)] for slot in self.arena.slots],
@@ -128,69 +146,108 @@ class Plan(ABC, Generic[Code]):
 
     def _sequence(self, items: Sequence[Item]) -> range:
         """Plan `items` as functions, and give their numbers."""
-        rows = []
-        for item in items:
-            if isinstance(item, Check):
-                rows.append(self._check(item))
-            elif isinstance(item, Nested):
-                rows.append(self._nested(item))
-            else:
-                rows.append(self._launch(*next(self._unplanned)))
-        first, size = len(self._parts), _LAUNCHES_A_FUNCTION
-        self._parts += (rows[i : i + size] for i in range(0, len(rows), size))
-        return range(first, len(self._parts))
+        parts = []
+        for first in range(0, len(items), _LAUNCHES_A_FUNCTION):
+            out = Writer(self._text)
+            for item in items[first : first + _LAUNCHES_A_FUNCTION]:
+                if isinstance(item, Check):
+                    self._check(out, item)
+                elif isinstance(item, Nested):
+                    self._nested(out, item)
+                else:
+                    self._launch(out, *next(self._unplanned))
+            parts.append(str(out))
+        self._parts += parts
+        return range(len(self._parts) - len(parts), len(self._parts))
 
     def _status(self, message: str | Condition) -> str:
         self.statuses.append(message)
         return f"NK_FIRST_PLAN_STATUS + {len(self.statuses) - 1}"
 
-    def _check(self, check: Check) -> dict[str, Any]:
-        tests, size = [], None
+    def _check(self, out: Writer, check: Check) -> None:
         if measure := check.measure:
             size = self._size(measure.name)
             bound = dims.LARGEST_SIZE if measure.bound is None else measure.bound
             status = self._status(f"{measure.node.label}: a size is out of range")
-            tests.append((f"{size} < 0 || {size} > {self._dim(bound)}", status))
+            out.line(f"NK_PASS_ON(NK_FETCH(&{size}, NK_MEASURED({size}), sizeof *sizes));")
+            out.line(f"if ({size} < 0 || {size} > ", bound, f") return {status};")
             if measure.bound is None:
-                tests.append((f"{size} > {self._dim(dims.of(CAPACITY))}", "NK_CAPACITY_TOO_SMALL"))
+                out.line(f"if ({size} > ", dims.of(CAPACITY), ") return NK_CAPACITY_TOO_SMALL;")
         for x in check.conditions:
-            broken = f"{self._dim(x.left)} {'!=' if x.exact else '>'} {self._dim(x.right)}"
-            tests.append((broken, self._status(x)))
-        return {"kind": "check", "tests": tests, "measured": size}
+            out.line(
+                "if (",
+                x.left,
+                " != " if x.exact else " > ",
+                x.right,
+                f") return {self._status(x)};",
+            )
 
-    def _nested(self, item: Nested) -> dict[str, Any]:
-        op = item.node.op
-        row = {
-            "kind": "if",
-            "comment": c.comment(item.node.label),
-            "operands": [*map(self._start, item.operands)],
-            "results": [*map(self._start, item.results)],
-            "bodies": [*map(self._sequence, item.bodies)],
-        }
-        if not isinstance(op, Loop):
-            return row
-        return row | {
-            "kind": "loop",
-            "spares": [*map(self._start, item.spares)],
-            "bytes": [self._dim(y.type.nbytes) for y in op.body.outputs.values()],
-            "counter": self._size(op.counter),
-            "trips": self._dim(op.trips),
-            "conditional": op.conditional,
-        }
+    def _nested(self, out: Writer, item: Nested) -> None:
+        """A body runs as a call of its own, with the inputs and outputs that it is given."""
+        op, operands = item.node.op, [*map(self._start, item.operands)]
+        results = out.listed(map(self._start, item.results))
+        bodies = [[f"NK_PASS_ON(part_{n}(&body));" for n in self._sequence(x)] for x in item.bodies]
+        out.line(c.comment(item.node.label))
+        with out.block():
+            given = operands if isinstance(op, Loop) else operands[1:]
+            out.line(f"const void *in[] = {{{out.listed(given) or 'NULL'}}};")
+            out.line(f"void *out[] = {{{results}}};")
+            out.line("NK_ENTER_BODY(in, out);")
+            if not isinstance(op, Loop):
+                out.line(f"NK_FETCH_FLAG({operands[0]});")
+                for body in out.cases(zip(("flag", ""), bodies, strict=True)):
+                    out.lines += body
+                return
+            # States alternate between two places, so that the last trip writes the results.
+            states, spares = len(item.spares), out.listed(map(self._start, item.spares)) or "NULL"
+            out.line(
+                f"char *const places[2][{len(item.results)}] = {{{{{results}}}, {{{spares}}}}};"
+            )
+            sizes = out.listed(y.type.nbytes for y in op.body.outputs.values())
+            out.line(f"const int64_t bytes[] = {{{sizes}}}, trips = ", op.trips, ";")
+            with out.loop("trip", "trips"):
+                out.lines += ["NK_FETCH_FLAG(in[0]);", "if (!flag) break;"] * op.conditional
+                out.line(f"{self._size(op.counter)} = trip;")
+                with out.loop("i", len(item.results)):
+                    state, stacked = (
+                        "places[(trips - 1 - trip) % 2][i]",
+                        "places[0][i] + trip * bytes[i]",
+                    )
+                    out.line(f"out[i] = i < {states} ? {state} : {stacked};")
+                out.lines += bodies[0]
+                out.line(f"for (int i = 0; i < {states}; i++) in[i] = out[i];")
+            with out.loop("i", states), out.block("if (in[i] != places[0][i] && bytes[i] > 0)"):
+                out.line("NK_PASS_ON(NK_COPY(places[0][i], in[i], (size_t)bytes[i]));")
 
-    def _launch(self, number: int, step: Step[Code]) -> dict[str, Any]:
+    def _launch(self, out: Writer, number: int, step: Step[Code]) -> None:
         frame, text = step.frame, self._function(step)
+        if text not in self._functions:
+            self._functions[text] = self._new_name(step), step
         labels = " or ".join(node.label for node in frame.checks)
-        return self._launch_values(step) | {
-            "kind": "launch",
-            "number": number,
-            "comment": c.comment(frame.kernel.root.label),
-            "function": self._functions.setdefault(text, len(self._functions)),
-            "tensors": [*map(self._start, frame.pointers)],
-            "scratch": self._address(step.scratch, 0) if step.scratch else "NULL",
-            "unpickable": [(self._dim(a), self._dim(b)) for a, b in _unpickable(frame)],
-            "status": self._status(f"{labels}: an index is out of range") if labels else None,
-        }
+        status = self._status(f"{labels}: an index is out of range") if labels else None
+        out.line(c.comment(frame.kernel.root.label))
+        with out.block():
+            for size, picks in _unpickable(frame):
+                out.line("if (", size, " == 0 && ", picks, f" != 0) return {status};")
+            out.array(
+                "void *const", "tensors", values=[*map(self._start, frame.pointers)] or ["NULL"]
+            )
+            out.line(self._start_kernel(step, number, self._functions[text][0], status))
+
+    def _new_name(self, step: Step[Code]) -> str:
+        """The kind of kernel and the layer that it computes, as an identifier of its own."""
+        lead, _ = _sources(step.frame.kernel)
+        layer = c.identifier(lead.module or lead.name if lead else step.frame.kernel.root.label)
+        name = f"{c.identifier(step.code.kind.split()[0])}_{layer}"
+        name += f"__{len(self._functions)}" * (name in self._names)
+        self._names.add(name)
+        return name
+
+    def _scratch(self, step: Step[Code]) -> str:
+        return self._address(step.scratch, 0) if step.scratch else "NULL"
+
+    def _text(self, *parts: str | Dim) -> str:
+        return "".join(part if isinstance(part, str) else self._dim(part) for part in parts)
 
     def _start(self, place: Place) -> str:
         return self._address(place.buffer, place.start * place.dtype.itemsize)

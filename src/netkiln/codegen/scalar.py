@@ -44,7 +44,9 @@ class Frame:
         return self.kernel.anchor
 
     def pointer(self, place: Place) -> str:
-        return self.pointers.setdefault(place, f"t{len(self.pointers)}")
+        role = "weights" if place.buffer.space == "weights" else "input"
+        name = "output" if place == self.kernel.place else f"{role}{len(self.pointers)}"
+        return self.pointers.setdefault(place, name)
 
     def element(self, place: Place, index: Index) -> Line:
         return f"{self.pointer(place)}[", place.offset(index), "]"

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import netkiln
-from netkiln.targets.cpu import machine
+from netkiln.targets.cpu.isa import runnable
 from tests.onnx_models import assert_close, make_model, node, normal, one_operator, run_onnxruntime
 
-ISAS = machine.runnable()
+ISAS = runnable()
 
 
 def kinds(program):

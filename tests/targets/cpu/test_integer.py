@@ -1,6 +1,5 @@
 import shutil
 import subprocess
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +8,8 @@ import netkiln
 from netkiln import ops, reference
 from netkiln.ir import Graph, Range
 from netkiln.runtime.toolchain import cpu_features
-from netkiln.targets.cpu import machine
-from netkiln.targets.cpu.integer import ramps
+from netkiln.targets.cpu.integer import uniform_thresholds
+from netkiln.targets.cpu.isa import runnable
 from tests.onnx_models import make_model, node, normal, one_operator, run_onnxruntime
 from tests.random_graphs import assert_close
 from tests.targets.cpu.integer_graphs import (
@@ -22,8 +21,9 @@ from tests.targets.cpu.integer_graphs import (
     random_network,
     window,
 )
+from tests.targets.cpu.lowering import lowered
 
-ISAS = ["native", *machine.runnable()]
+ISAS = ["native", *runnable()]
 SAME = window(3, 3, pads=(1, 1))
 WIDE = Range(-300, 300)
 
@@ -31,7 +31,9 @@ WIDE = Range(-300, 300)
 def check(graph, feed, **options):
     """Returns the kinds of the kernels, without their tile sizes."""
     program = netkiln.compile(graph, **options)
-    assert_close(program.run(feed), reference.run(graph, feed))
+    expected = reference.run(graph, feed)
+    assert_close(program.run(feed), expected)
+    assert_close(reference.run(lowered(graph, **options), feed), expected)
     kinds = (row["kind"].split() for row in program.report["layers"])
     return [" ".join(words[:2] + words[3:]) for words in kinds if words != ["pad"]]
 
@@ -135,7 +137,7 @@ def test_steps_pools_and_channel_multipliers_without_a_product_get_the_same_kern
 def test_curves_on_bytes_and_residuals_on_sums_are_fused(isa, values):
     kinds = [kind for kind in check(*curved_network(0, values), isa=isa) if kind != "map"]
     kinds = [kind.replace("int16", "int8") for kind in kinds]
-    assert kinds == ["conv int8 curve", "conv int8", "conv int8 add", "depthwise int8 curve"]
+    assert kinds == ["conv int8 lookup", "conv int8", "conv int8 add", "depthwise int8 lookup"]
 
 
 @pytest.mark.parametrize("isa", ["native", "generic"])
@@ -208,7 +210,7 @@ def test_winograd_is_exact_where_its_sums_wrap():
 def test_even_thresholds_become_a_requantise_with_the_same_steps(seed, levels):
     net = Network(seed, Range(-700, 900), (200, 30))
     stairs = net.ramp(ops.build.cast(net.x, np.int32), levels)
-    ramp = ramps.as_requantize(stairs)
+    ramp = uniform_thresholds.as_requantize(stairs)
     every = np.arange(-700, 901)[:, None].repeat(30, 1)
     expected, actual = (
         y.op.evaluate(every, *(x.op.value for x in y.inputs[1:])) for y in (stairs, ramp)
@@ -218,7 +220,7 @@ def test_even_thresholds_become_a_requantise_with_the_same_steps(seed, levels):
 
 def test_uneven_thresholds_stay_thresholds():
     net = Network(0, Range(-700, 900), (200, 30))
-    assert ramps.as_requantize(net.threshold(net.x, Range(0, 15))) is None
+    assert uniform_thresholds.as_requantize(net.threshold(net.x, Range(0, 15))) is None
 
 
 def test_a_dynamically_quantised_product_equals_onnx_runtime():
@@ -253,14 +255,6 @@ def test_a_build_runs_in_narrower_vectors_and_keeps_in_bounds(case, isa, tmp_pat
     make_check(*case(), tmp_path / "build", flags + " -O1 -Wall -Wextra -Werror", isa=isa)
 
 
-@pytest.mark.skipif("avx_vnni" not in cpu_features(), reason="the processor lacks AVX-VNNI")
-def test_avx2_uses_vnni_where_there_is_some(monkeypatch, empty_cache):
-    avx2 = machine.MACHINES["avx2"]
-    chosen = replace(avx2, features=avx2.features | {"avx_vnni"})
-    monkeypatch.setitem(machine.MACHINES, "avx2", chosen)
-    assert "conv int8" in check(*mobile_block(2), isa="avx2")
-
-
 def test_a_threshold_of_bytes_with_no_product_before_it():
     check(*random_network(261))
 
@@ -282,8 +276,7 @@ def test_neon_equals_the_reference(case, seed, dot, tmp_path):
     for tool in ("aarch64-linux-gnu-gcc", "qemu-aarch64"):
         assert shutil.which(tool), "install the packages gcc-aarch64-linux-gnu and qemu-user"
     arm = ["CC=aarch64-linux-gnu-gcc", "RUN=qemu-aarch64 -L /usr/aarch64-linux-gnu"]
-    arm += ["CFLAGS=-march=armv8.2-a+dotprod"] * dot
-    make_check(*case(seed), tmp_path / "build", *arm, isa="neon")
+    make_check(*case(seed), tmp_path / "build", *arm, isa="neon_dot" if dot else "neon")
 
 
 @pytest.mark.parametrize("space", [(5, 7), (9,)])

@@ -7,7 +7,8 @@ import netkiln
 from netkiln import ops
 from netkiln.ir import Graph
 from netkiln.ops import build
-from netkiln.targets.cpu import machine
+from netkiln.targets.cpu import bands
+from netkiln.targets.cpu.isa import runnable
 from netkiln.targets.cpu.kernels import winograd
 from tests.onnx_models import assert_close, make_model, node, normal, one_operator, run_onnxruntime
 
@@ -19,7 +20,7 @@ def check(model, feed, kind=None, **options):
     assert kind is None or kind in kinds
 
 
-@pytest.mark.parametrize("isa", machine.runnable())
+@pytest.mark.parametrize("isa", runnable())
 @pytest.mark.parametrize(
     ("x", "w", "attributes", "kind"),
     [
@@ -50,7 +51,7 @@ def test_matrix_products_equal_onnx_runtime(m, k, n):
     check(one_operator("MatMul", x, normal(k, n, seed=1)), {"x": x}, "matmul", threads=3)
 
 
-@pytest.mark.parametrize("isa", machine.runnable()[:-1])
+@pytest.mark.parametrize("isa", runnable()[:-1])
 @pytest.mark.parametrize("order", [(0, 3, 1, 2, 4), (3, 4, 2, 0, 1)])
 def test_a_transpose_turns_squares_between_fused_expressions(order, isa):
     nodes = [
@@ -63,7 +64,7 @@ def test_a_transpose_turns_squares_between_fused_expressions(order, isa):
     check(make_model(nodes, feed, weights={"bias": normal(19, 1)}), feed, "transpose", isa=isa)
 
 
-@pytest.mark.parametrize("isa", machine.runnable()[:-1])
+@pytest.mark.parametrize("isa", runnable()[:-1])
 def test_a_transposed_depthwise_convolution_keeps_channels_in_the_vector(isa):
     x, window = normal(2, 21, 6, 7), {"strides": [1, 3], "pads": [1, 1, 0, 2]}
     model = one_operator("ConvTranspose", x, normal(21, 1, 3, 4), normal(21), group=21, **window)
@@ -73,12 +74,15 @@ def test_a_transposed_depthwise_convolution_keeps_channels_in_the_vector(isa):
 def test_small_groups_share_a_vector():
     x = normal(1, 40, 9, 11)
     model = one_operator("Conv", x, normal(40, 2, 3, 3), group=20, pads=[1] * 4)
-    check(model, {"x": x}, "conv" if machine.runnable() == ["generic"] else "grouped")
+    check(model, {"x": x}, "conv" if runnable() == ["generic"] else "grouped")
 
 
 @pytest.mark.parametrize("read_again", [False, True])
 @pytest.mark.parametrize("size", [1, 3])
-def test_a_result_overwrites_its_residual_only_if_nothing_else_needs_it(size, read_again):
+def test_a_result_overwrites_its_residual_only_if_nothing_else_needs_it(
+    size, read_again, monkeypatch
+):
+    monkeypatch.setattr(bands, "grouped", lambda items, machine: items)
     pads = [size // 2] * 4
     nodes = [
         node("Conv", ["x", "wide"], ["a"]),
@@ -145,14 +149,6 @@ def test_top_k_breaks_ties_by_position(k, largest):
     program = netkiln.compile(Graph({"x": source}, {"y": ops.TopK(k, 1, largest)(source)}))
     expected = np.argsort(-x if largest else x, 1, kind="stable")[:, :k]
     np.testing.assert_array_equal(program.run({"x": x})["y"], expected)
-
-
-def test_denormal_weights_are_not_stored(tmp_path):
-    x, w = normal(3, 8), normal(8, 16, seed=1)
-    w[::2] = 1e-40
-    netkiln.compile(one_operator("MatMul", x, w), sparse="off").save(tmp_path / "build")
-    stored = np.abs(np.fromfile(tmp_path / "build" / "weights.bin", np.float32))
-    assert np.count_nonzero(stored) == w.size // 2
 
 
 @pytest.mark.parametrize("index", [7, -8, 2**40])

@@ -5,11 +5,12 @@ import pytest
 
 import netkiln
 from netkiln import reference
-from netkiln.targets.cpu import machine
+from netkiln.targets.cpu.isa import INSTRUCTION_SETS, runnable
 from tests.random_graphs import assert_close, random_graph
+from tests.targets.cpu.lowering import lowered
 
 HEAVY = ["conv", "matmul", "pool", "composite", "activation", "arithmetic", "concat", "transpose"]
-ISAS = machine.runnable()
+ISAS = runnable()
 
 
 def case(seed):
@@ -19,7 +20,9 @@ def case(seed):
 
 def check(seed, **options):
     graph, feed = case(seed)
-    assert_close(netkiln.compile(graph, **options).run(feed), reference.run(graph, feed))
+    expected = reference.run(graph, feed)
+    assert_close(netkiln.compile(graph, **options).run(feed), expected)
+    assert_close(reference.run(lowered(graph, **options), feed), expected)
 
 
 def make_check(seed, folder, *variables, **options):
@@ -37,7 +40,7 @@ def test_cpu_equals_the_reference(isa, seed):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1004))
-@pytest.mark.parametrize("isa", sorted(set(machine.MACHINES) - set(ISAS)))
+@pytest.mark.parametrize("isa", sorted(set(INSTRUCTION_SETS) - set(ISAS)))
 def test_a_build_for_another_processor_still_runs(isa, seed):
     check(seed, isa=isa)
 

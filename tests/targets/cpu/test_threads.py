@@ -9,6 +9,7 @@ from netkiln.ir import Graph
 from netkiln.ops import build
 from netkiln.runtime import toolchain
 from netkiln.targets.cpu.export import export
+from netkiln.targets.cpu.isa import GENERIC
 from tests.onnx_models import make_model, node, normal
 
 
@@ -19,7 +20,9 @@ from tests.onnx_models import make_model, node, normal
 def test_concurrent_callers_have_every_index_visited_once(tmp_path, threads, flags):
     x = build.placeholder("x", np.float32, [3])
     graph = Graph({"x": x}, {"y": x})
-    files, _ = export(graph, {"plan.c": ""}, b"", flags=[], threads=threads, statuses=[], kernels=0)
+    files, _ = export(
+        graph, {"plan.c": ""}, b"", isa=GENERIC, threads=threads, statuses=[], kernels=0
+    )
     for name, text in files.items():
         if name.endswith((".c", ".h")) and "/" not in name:
             (tmp_path / name).write_text(text)

@@ -12,15 +12,18 @@ from math import lcm
 
 from netkiln.codegen import c, indices, memory
 from netkiln.codegen.fusion import Kernel
+from netkiln.codegen.nest import Loop
 from netkiln.codegen.places import Buffer, Place
 from netkiln.codegen.program import Item
 from netkiln.codegen.scalar import Frame
 from netkiln.ir import Dim, Node, Shape, dims
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32
 from netkiln.ops import Constant, Gather, Pad
 from netkiln.targets.cpu import readers
-from netkiln.targets.cpu.code import Code, CpuOp, Lines, render
+from netkiln.targets.cpu.kernel import Code, CpuOp, Lines
 from netkiln.targets.cpu.machine import Machine
+from netkiln.targets.cpu.writer import KernelWriter, trips
 
 #: A band has at least this many rows of each product, so that its register tiles are full.
 _LEAST_ROWS = 48
@@ -73,11 +76,11 @@ class Chain(Frame):
             if lines.tile > 1:
                 rows = scale * dims.estimate(lines.items)
                 band, unit = (
-                    max(band, -(-_LEAST_ROWS // rows)),
+                    max(band, ceil_div(_LEAST_ROWS, rows)),
                     lcm(unit, lines.tile if rows == 1 else 1),
                 )
             scale *= lines.stride
-        return -(-band // unit) * unit if unit <= 2 * band else band
+        return ceil_div(band, unit) * unit if unit <= 2 * band else band
 
 
 def _lines(frame: Frame, axis: int) -> Lines | None:
@@ -113,7 +116,7 @@ class _Grouper:
     def maker(self, x: Node, place: Place) -> tuple[Frame, _Link] | None:
         buffer, writers = place.buffer, self.users.writers[place.buffer]
         whole = buffer.nbytes == x.type.nbytes and place == Place.whole(buffer, x.type)
-        large = dims.estimate(buffer.nbytes) > self.machine.cache // 2
+        large = dims.estimate(buffer.nbytes) > self.machine.isa.cache // 2
         if buffer.space != "arena" or x.dtype != FLOAT32 or not whole or not large:
             return None
         border, made = None, x
@@ -152,7 +155,7 @@ class _Grouper:
         held = weights + chain.held_bytes(chain.least_band)
         # Long attention's keys and values spill, but cost far less to read again than its scores.
         least = min(4 * dims.estimate(*link.shape[chain.axis :]) for link in chain.links)
-        pays = held <= self.machine.cache * 3 // 4 or (least >= 4 * held and not chain.overlaps)
+        pays = held <= self.machine.isa.cache * 3 // 4 or (least >= 4 * held and not chain.overlaps)
         return count <= _MAX_STAGES and len(images) == 1 and pays
 
 
@@ -182,84 +185,81 @@ def grouped(items: Sequence[Item], machine: Machine) -> list[Item]:
 def _band(chain: Chain, machine: Machine) -> int:
     """Sliding a window moves the lines that overlap, so then it is as tall as the cache allows."""
     band, height = chain.least_band, dims.estimate(chain.stages[-1].anchor.shape[chain.axis])
-    while chain.overlaps and band < height and chain.held_bytes(band + 1) <= machine.cache // 3:
+    while chain.overlaps and band < height and chain.held_bytes(band + 1) <= machine.isa.cache // 3:
         band += 1
     return band
 
 
 def code(chain: Chain, machine: Machine) -> Code:
     axis, band, shape = chain.axis, _band(chain, machine), chain.stages[-1].anchor.shape
-    windows, codes, calls, helpers = [], list[Code](), list[object](), ""
-    end: Dim = 0
-    own: Dim = 0
-    for number, (link, count) in enumerate(zip(chain.links, chain.windows(band), strict=True)):
-        windows.append(_window(chain, number) | {"offset": chain.text(end)})
-        size = 4 * count * dims.product(link.shape[axis + 1 :])
-        end += dims.ceil_div(size, memory.ALIGNMENT) * memory.ALIGNMENT
-    made = band
+    out, codes, made = KernelWriter(chain), list[Code](), band
     for number, stage in reversed(list(enumerate(chain.stages))):
         op, lines = stage.anchor.op, chain.lines(number)
         assert isinstance(op, CpuOp)
         codes.insert(0, part := op.band_code(stage, machine, made * lines.items))
-        made, own = made * lines.stride, own + part.scratch
-        helpers += render(
-            "stage.c.j2",
-            code=part,
-            pointers=[
-                (name, f"{'const ' * (place != stage.kernel.place)}{c.storage(place.dtype)}")
-                for place, name in stage.pointers.items()
-            ],
-            sizes=stage.sizes.values(),
-        ).replace("NK_NUMBER", f"NK_NUMBER_s{number}")
-        arguments = [_argument(chain, place) for place in stage.pointers]
-        arguments += (chain.size(name) for name in stage.sizes)
-        height, items = chain.text(stage.anchor.shape[axis]), chain.text(lines.items)
-        calls.insert(0, {"arguments": arguments, "height": height, "per_line": items})
+        made *= lines.stride
+        text = part.helpers + part.define(stage, "NK_NOINLINE static int NK_KERNEL")
+        out.helpers.line(text.replace("NK_KERNEL", f"stage{number}_NK_KERNEL"))
     images = dims.product(shape[:axis])
-    parts = dims.ceil_div(shape[axis], band) if machine.threads > 1 else 1
+    parts = ceil_div(shape[axis], band) if machine.threads > 1 else 1
     if chain.overlaps:
-        parts = -(-machine.threads // images) if isinstance(images, int) else machine.threads
-    text = render(
-        "bands.c.j2",
-        windows=windows,
-        calls=calls,
-        band=band,
-        parts=chain.text(parts),
-        share=chain.text(
-            band if parts != 1 and not chain.overlaps else dims.ceil_div(shape[axis], parts)
-        ),
-        own=chain.text(end),
-    )
+        parts = ceil_div(machine.threads, images) if isinstance(images, int) else machine.threads
+    share = band if parts != 1 and not chain.overlaps else ceil_div(shape[axis], parts)
+    item = (Loop.over("image", images), Loop.over("part", parts))
+    end: Dim = 0
+    with out.items(item):
+        out.let("stop", "nk_dim_min((part + 1) * ", share, ", ", shape[axis], ")")
+        for number, (link, count) in enumerate(zip(chain.links, chain.windows(band), strict=True)):
+            out.line(f"nk_window w{number} = {_window(out, chain, number, end)};")
+            size = 4 * count * dims.product(link.shape[axis + 1 :])
+            end += ceil_div(size, memory.ALIGNMENT) * memory.ALIGNMENT
+        with out.loop("line", "stop", out.text("part * ", share), band):
+            _run_stages(out, chain, band, codes, end)
     kinds = "+".join(part.kind.split()[0] for part in codes)
-    return Code(
-        "attention" if kinds == "matmul+softmax+matmul" else kinds,
-        text,
-        images * parts,
-        dims.total(part.cycles for part in codes),
-        dims.total(part.flops for part in codes),
-        scratch=end + own,
-        helpers=helpers,
+    kind = "attention" if kinds == "matmul+softmax+matmul" else kinds
+    headers = ("kernels/bands.h", *(header for part in codes for header in part.headers))
+    return replace(
+        out.code(kind, trips(item), dims.total(part.cycles for part in codes), *headers),
+        flops=dims.total(part.flops for part in codes),
+        scratch=end + dims.total(part.scratch for part in codes),
         notes={"stages": [part.kind for part in codes]},
     )
 
 
-def _window(chain: Chain, number: int) -> dict[str, object]:
-    """How the window after stage `number` slides, and which of its floats that stage leaves."""
-    link, reader, made = chain.links[number], chain.lines(number + 1), chain.stages[number].anchor
+def _run_stages(out: KernelWriter, chain: Chain, band: int, codes: list[Code], own: Dim) -> None:
+    """From the last stage back, each says which lines the one before must make. The stages' own
+    scratch memory starts at the byte `own`."""
+    last = len(chain.links)
+    out.declare("const nk_lines", f"make{last}", f"{{line, nk_dim_min(line + {band}, stop)}}")
+    for n in reversed(range(last)):
+        reader = chain.lines(n + 1)
+        slide = f"nk_window_slide(&w{n}, make{n + 1}, {reader.stride}, {reader.span})"
+        out.declare("const nk_lines", f"make{n}", slide)
+    for n, stage in enumerate(chain.stages):
+        arguments = [_argument(chain, place) for place in stage.pointers]
+        arguments += map(chain.size, stage.sizes)
+        arguments += [out.text("scratch + ", own)] * (codes[n].scratch != 0)
+        height, items = out.text(stage.anchor.shape[chain.axis]), out.text(chain.lines(n).items)
+        arguments += (f"(image * {height} + make{n}.{end}) * {items}" for end in ("from", "to"))
+        out.do(f"stage{n}_NK_KERNEL", *arguments)
+
+
+def _window(out: KernelWriter, chain: Chain, number: int, offset: Dim) -> str:
+    """The window after stage `number`, and which of its floats that stage leaves."""
+    link, made = chain.links[number], chain.stages[number].anchor
     pitch = dims.product(link.shape[chain.axis + 1 :])
-    top: Dim = 0
-    left, inside, fill = top, pitch, "0"
+    members: dict[str, str | Dim] = {"data": out.text("(float *)(scratch + ", offset, ")")}
+    members |= {"pitch": pitch, "height": made.shape[chain.axis], "inside": pitch}
     if link.border:
         pad = link.border.kernel.root
         assert isinstance(pad.op, Pad) and isinstance(pad.inputs[1].op, Constant)
-        top, fill = pad.op.before[1], c.literal(pad.inputs[1].op.value[()], FLOAT32)
+        members |= {"top": pad.op.before[1], "fill": c.literal(pad.inputs[1].op.value[()], FLOAT32)}
         # With more axes the padding is in many pieces, so the whole line is filled first.
+        members["inside"] = 0
         if made.rank <= 4:
-            left = indices.flatten(pad.op.before[2:], link.shape[2:])
-        inside = dims.product(made.shape[2:]) if made.rank <= 4 else 0
-    sizes = {"pitch": pitch, "top": top, "left": left, "inside": inside}
-    texts = {name: chain.text(size) for name, size in sizes.items()}
-    return texts | {"fill": fill, "stride": reader.stride, "span": reader.span}
+            members["left"] = indices.flatten(pad.op.before[2:], link.shape[2:])
+            members["inside"] = dims.product(made.shape[2:])
+    return out.struct("nk_window", **members)
 
 
 def _argument(chain: Chain, place: Place) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from netkiln.ir import Node
+from netkiln.ir.dims import ceil_div
 from netkiln.targets.cpu.machine import Machine
 
 #: Independent multiply-adds that hide their latency.
@@ -12,7 +13,7 @@ IN_FLIGHT = 8
 NEAR_RATE = 32
 FIRST_CACHE = 32 << 10
 #: The cycles for each vector of a transpose.
-TURN = 12
+TRANSPOSE = 12
 
 
 @dataclass(frozen=True)
@@ -41,4 +42,4 @@ def streamed(cycles: float, weight_bytes: float, machine: Machine) -> float:
 
 def shared(items: int, threads: int) -> int:
     """`items`, counting the turns in which some threads have none."""
-    return -(-items // threads) * threads
+    return ceil_div(items, threads) * threads

@@ -1,6 +1,8 @@
 """A plan becomes a folder that builds with `make`, and that Python can open."""
 
 import hashlib
+import posixpath
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,9 +16,17 @@ from netkiln.runtime import toolchain
 from netkiln.runtime.build import Runner
 from netkiln.runtime.native import NativeRunner
 from netkiln.runtime.templates import render, source
+from netkiln.targets.cpu.isa import InstructionSet, selector
 
 _PACKAGE = "netkiln.targets.cpu"
 _LIBRARY = "nk_library.c"
+_LIBRARY_HEAD = """\
+/* The small files of the library that Python loads, joined so that they cost one compiler run. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+"""
+_INCLUDE = re.compile(r'^#(?:include|define \w+) "([\w./]+\.h)"$', re.MULTILINE)
 
 
 def export(
@@ -24,7 +34,7 @@ def export(
     plan: Mapping[str, str],
     weights: bytes,
     *,
-    flags: Sequence[str],
+    isa: InstructionSet,
     threads: int,
     statuses: Sequence[str | Condition],
     kernels: int,
@@ -35,24 +45,39 @@ def export(
 
     `workspace` is the plan's, where that is fixed: it becomes a constant in the header.
     """
-    model = interface.Interface(graph, statuses, taken=plan, name=name)
+    model = interface.Interface(graph, statuses, taken=plan, name=name, checks_cpu=True)
     pool = ["threads.c"] * (threads > 1)
     units = [path for path in plan if path.endswith(".c")]
     files = model.files(weights, threads, workspace) | dict(plan)
-    files |= {path: source(_PACKAGE, f"c/{path}") for path in ("threads.h", *pool)}
+    files |= {"nk_isa.h": selector(isa.lanes)} | {
+        path: source(_PACKAGE, f"c/{path}") for path in pool
+    }
+    files |= _headers(files)
     files["Makefile"] = render(
         _PACKAGE,
         "c/Makefile.j2",
         name=model.name,
-        flags=shlex.join([*flags, "-fPIC", *["-pthread"] * (threads > 1)]),
+        flags=shlex.join([*isa.flags, "-fPIC", *["-pthread"] * (threads > 1)]),
         headers=[path for path in files if path.endswith(".h")],
         sources=[*units, *pool, *interface.SOURCES],
     )
     smallest, *others = sorted(units, key=lambda path: len(plan[path]))
     joined = ["nk_model.c", "nk_python.c", *pool, smallest]
-    files[_LIBRARY] = render(_PACKAGE, "c/library.c.j2", joined=joined)
-    library = {"sources": [_LIBRARY, *others], "joined": joined, "flags": list(flags)}
+    files[_LIBRARY] = _LIBRARY_HEAD + "".join(f'#include "{path}"\n' for path in joined)
+    library = {"sources": [_LIBRARY, *others], "joined": joined, "flags": list(isa.flags)}
     return files, model.recipe(weights, kernels) | library | {"threads": threads}
+
+
+def _headers(files: Mapping[str, str | bytes]) -> dict[str, str]:
+    """Those of this package's headers that `files` include, directly or not."""
+    found, waiting = {}, [(path, text) for path, text in files.items() if isinstance(text, str)]
+    for path, text in waiting:
+        for name in _INCLUDE.findall(text):
+            header = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+            if header not in found and name not in files and header not in files:
+                found[header] = source(_PACKAGE, f"c/{header}")
+                waiting.append((header, found[header]))
+    return found
 
 
 def open(folder: Path, recipe: Mapping[str, Any], flags: Sequence[str]) -> Runner:

@@ -3,13 +3,15 @@
 from netkiln.ir import Graph, Node, Shared, rewrite
 from netkiln.passes import fold
 from netkiln.passes.expand import expand, expand_interpolation
-from netkiln.targets.cpu import halves, integer
-from netkiln.targets.cpu.code import CpuOp
-from netkiln.targets.cpu.kernels import choice, depthwise, product, ranking, rows, turn
+from netkiln.targets.cpu import halves
+from netkiln.targets.cpu.gemm import denormals
+from netkiln.targets.cpu.integer import lowering as integer
+from netkiln.targets.cpu.kernel import CpuOp
+from netkiln.targets.cpu.kernels import argmax, dense, depthwise, rows, selection, transpose
 from netkiln.targets.cpu.machine import Machine
 
 #: The first that takes a node gets it. What none takes becomes a plain loop nest.
-_KERNELS = (rows, depthwise, product, ranking)
+_KERNELS = (rows, depthwise, dense, argmax)
 
 
 def lower(graph: Graph, machine: Machine) -> Graph:
@@ -22,5 +24,6 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         return fold.fold_constants(node, shared) or next(filter(None, lowered), None)
 
     graph = expand_interpolation(halves.widen(graph))
-    graph = choice.lower(integer.lower(graph, machine), machine)
-    return turn.lower(rewrite(expand(graph, rows.claims), [rule]), machine)
+    graph = selection.lower(integer.lower(graph, machine), machine)
+    graph = rewrite(expand(graph, rows.claims), [rule, denormals.in_float64])
+    return transpose.lower(graph, machine)

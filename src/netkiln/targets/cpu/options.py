@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from netkiln.codegen.interface import check_name
 from netkiln.ir.errors import OptionError
+from netkiln.targets.cpu.isa import INSTRUCTION_SETS
 
 _MAX_THREADS = 1024
-_CHOICES = {"isa": ("native", "avx512", "avx2", "neon", "generic"), "precision": ("f32", "bf16")}
+_CHOICES = {"isa": ("native", *INSTRUCTION_SETS), "precision": ("f32", "bf16")}
 _BLOCK = re.compile(r"([1-9][0-9]{0,2})x([1-9][0-9]{0,2})(?::(0|1|0?\.[0-9]+|1\.0+))?")
 
 
@@ -40,7 +41,7 @@ class Options:
         default=None, metadata={"help": "Threads to run on; by default, the available cores."}
     )
     isa: str = field(
-        default="native", metadata={"help": "Instruction set: native, avx512, avx2, neon, generic."}
+        default="native", metadata={"help": f"Instruction set: {', '.join(_CHOICES['isa'])}."}
     )
     precision: str = field(default="f32", metadata={"help": "Precision of products: f32, bf16."})
     sparse: str = field(

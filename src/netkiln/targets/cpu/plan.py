@@ -1,15 +1,16 @@
 """The plan: every kernel's C function, and the code that launches them in order."""
 
-from typing import Any
-
-from netkiln.codegen import c, memory, plan, program
+from netkiln.codegen import memory, plan, program
 from netkiln.codegen.places import Buffer
 from netkiln.codegen.plan import Step
 from netkiln.codegen.scalar import Frame
+from netkiln.codegen.writer import Writer
 from netkiln.ir import Dim, Graph, dims
-from netkiln.targets.cpu import bands, overwrite
-from netkiln.targets.cpu.code import Code, CpuOp, render
-from netkiln.targets.cpu.kernels import plain
+from netkiln.ir.dims import ceil_div
+from netkiln.runtime.templates import render
+from netkiln.targets.cpu import bands, in_place
+from netkiln.targets.cpu.kernel import Code, CpuOp
+from netkiln.targets.cpu.kernels import loop_nests
 from netkiln.targets.cpu.machine import Machine
 
 #: A kernel is shared among threads if it and the whole model take at least this many cycles.
@@ -18,14 +19,14 @@ _SHARED_MODEL = 200_000
 
 
 def _share(code: Code) -> Dim:
-    return dims.ceil_div(code.scratch, memory.ALIGNMENT) * memory.ALIGNMENT
+    return ceil_div(code.scratch, memory.ALIGNMENT) * memory.ALIGNMENT
 
 
 class Plan(plan.Plan[Code]):
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self._machine = machine
         items = bands.grouped(program.items(graph), machine)
-        overwrite.reuse_residuals(items)
+        in_place.reuse_residuals(items)
         super().__init__(graph, items)
 
     @property
@@ -39,48 +40,48 @@ class Plan(plan.Plan[Code]):
 
     def files(self) -> dict[str, str]:
         values, groups = self._texts()
-        files = {
-            "nk_kernels.h": render("kernels.h.j2", lanes=self._machine.lanes),
-            "nk_plan.c": render(
-                "plan.c.j2",
-                cycles=self._largest(self._cycles),
-                shared_kernel=_SHARED_KERNEL,
-                shared_model=_SHARED_MODEL,
-                **values,
-            ),
-        }
-        for number, text in enumerate(groups):
-            files[f"nk_kernels_{number}.c"] = f'#include "nk_kernels.h"\n{text}'
-        return files
+        headers = dict.fromkeys(header for step in self.steps for header in step.code.headers)
+        includes = "".join(f'#include "{header}"\n' for header in ("nk_launch.h", *headers))
+        is_large = f"{self._largest(self._cycles)} >= {_SHARED_MODEL}"
+        main = render(__package__, "c/plan.c.j2", includes=includes, is_large=is_large, **values)
+        others = {f"nk_kernels_{number}.c": includes + text for number, text in enumerate(groups)}
+        return {"nk_plan.c": main, **others}
 
     def _step(self, frame: Frame) -> Step[Code]:
         machine, op = self._machine, frame.kernel.anchor.op if frame.kernel.anchor else None
         if isinstance(frame, bands.Chain):
             code = bands.code(frame, machine)
         else:
-            code = (op.code if isinstance(op, CpuOp) else plain.code)(frame, machine)
+            code = (op.code if isinstance(op, CpuOp) else loop_nests.code)(frame, machine)
         scratch = Buffer("arena", _share(code) * machine.threads) if code.scratch != 0 else None
         return Step(frame, code, scratch)
 
     def _function(self, step: Step[Code]) -> str:
-        frame, code = step.frame, step.code
-        return render(
-            "kernel.c.j2",
-            kind=code.kind,
-            pointers=[
-                (name, f"{'const ' * (place != frame.kernel.place)}{c.storage(place.dtype)}")
-                for place, name in frame.pointers.items()
-            ],
-            sizes=[(name, self._sizes.names.index(size)) for size, name in frame.sizes.items()],
-            scratch=step.scratch is not None,
-            checks=bool(frame.checks),
-            body=code.text,
-            helpers=code.helpers,
-        )
+        """The kernel, and the task that unpacks a launch for it."""
+        frame, code, out = step.frame, step.code, Writer(self._text)
+        arguments = [f"a->tensors[{number}]" for number in range(len(frame.pointers))]
+        arguments += (f"a->{self._size(size)}" for size in frame.sizes)
+        arguments += ["a->scratch + worker * a->scratch_bytes"] * (step.scratch is not None)
+        with out.block(
+            "void NK(NK_KERNEL)(const void *launch, int64_t begin, int64_t end, int worker)"
+        ):
+            out.line("const nk_launch *a = launch;\n(void)worker;")
+            out.line(f"if ({out.call('NK_KERNEL', *arguments, 'begin', 'end')}) *a->failed = 1;")
+        return code.helpers + code.define(frame, "static inline int NK_KERNEL") + str(out)
 
-    def _launch_values(self, step: Step[Code]) -> dict[str, Any]:
-        return {
-            "scratch_bytes": self._dim(_share(step.code)),
-            "items": self._dim(step.code.items),
-            "cycles": self._dim(step.code.cycles),
-        }
+    def _start_kernel(self, step: Step[Code], number: int, name: str, status: str | None) -> str:
+        code, is_shared = (
+            step.code,
+            f"run->threaded && {self._dim(step.code.cycles)} >= {_SHARED_KERNEL}",
+        )
+        arguments = (
+            number,
+            f"NK({name})",
+            "tensors",
+            code.items,
+            is_shared,
+            self._scratch(step),
+            _share(code),
+        )
+        call = Writer(self._text).call("nk_launch_kernel", "call", *arguments)
+        return f"if ({call}) return {status};" if status else f"{call};"

@@ -1,7 +1,5 @@
 """The plan: every kernel with its launcher, and the code that queues them in order."""
 
-from typing import Any
-
 from netkiln.codegen import c, plan, program
 from netkiln.codegen.fusion import fuse
 from netkiln.codegen.places import Buffer
@@ -84,9 +82,11 @@ class Plan(plan.Plan[Code]):
             checks=bool(frame.checks),
         )
 
-    def _launch_values(self, step: Step[Code]) -> dict[str, Any]:
+    def _start_kernel(self, step: Step[Code], number: int, name: str, status: str | None) -> str:
         kernel = step.frame.kernel
-        return {"name": c.string(f"launching {(kernel.anchor or kernel.root).label}")}
+        doing = c.string(f"launching {(kernel.anchor or kernel.root).label}")
+        rest = f"tensors, {self._scratch(step)}, {status or 'NK_OK'}"
+        return f"NK_TRY(NK(step)(run->queue, {number}, {doing}, NK(launch_{name}), {rest}));"
 
 
 def _code(frame: Frame) -> Code:

@@ -7,7 +7,7 @@ import numpy as np
 from netkiln.ir import Node, Shared, dims
 from netkiln.ir.types import INT32
 from netkiln.ops import Cast, Constant, Conv, Pool, Window, build
-from netkiln.targets.cpu.integer.curves import is_bytes
+from netkiln.targets.cpu.integer.lookup_tables import is_bytes
 from netkiln.targets.cpu.kernels.depthwise import on_copies
 
 #: A kernel holds an offset for each tap.

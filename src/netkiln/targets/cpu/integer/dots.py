@@ -8,8 +8,8 @@ import numpy as np
 from netkiln.ir import DType, Node, Range, dims
 from netkiln.ir.types import INT32
 from netkiln.ops import Constant, Conv
-from netkiln.targets.cpu.integer import excess, winograd
-from netkiln.targets.cpu.machine import Machine
+from netkiln.targets.cpu.integer import outliers, winograd
+from netkiln.targets.cpu.isa import InstructionSet
 
 #: The members of `nk_dot`.
 Kind: TypeAlias = Literal[
@@ -55,12 +55,11 @@ class Planes:
     nibbles: bool
 
     @staticmethod
-    def of(values: Range, padded: bool, machine: Machine) -> "Planes":
+    def of(values: Range, padded: bool, isa: InstructionSet) -> "Planes":
         if padded:
             values |= Range(0, 0)
         levels = range(values.low, values.high + 1, 1 + values.bipolar)
-        nibbles = machine.isa.startswith("avx") and "avx512_vpopcntdq" not in machine.features
-        return Planes(tuple(levels), 0 if padded else values.low, nibbles)
+        return Planes(tuple(levels), 0 if padded else values.low, isa.counts_nibbles)
 
     @property
     def count(self) -> int:
@@ -99,14 +98,14 @@ class Planes:
 
 @dataclass(frozen=True)
 class Dot:
-    """The kernel sees each activation less `base`. `burst` is as in `nk_tile_form`."""
+    """The kernel sees each activation less `base`. `burst` is as in `nk_integer_form`."""
 
     kind: Kind
     base: int = 0
     burst: int = 0
     planes: Planes | None = None
     is_winograd: bool = False
-    has_excess: bool = False
+    has_outliers: bool = False
 
     @property
     def activations(self) -> DType:
@@ -134,27 +133,29 @@ class Dot:
         """How many elements of the weights make a word."""
         return 4 // self.weights.itemsize
 
-    def spare_registers(self, machine: Machine) -> int:
+    @property
+    def loads(self) -> int:
+        """How many words of a panel meet each word of a row: weights, and perhaps their mask."""
+        return 2 if self.kind == "masked_bits" else 1
+
+    def spare_registers(self, isa: InstructionSet) -> int:
         """Those that hold neither sums nor weights."""
         if self.is_paired:
             return 5
         if self.planes:
-            return 2 + self.planes.nibbles + (self.kind == "masked_bits")
-        if _has_dot(machine):
+            return 2 + self.planes.nibbles + (self.loads - 1)
+        if isa.byte_products == "exact":
             return 1
-        return 3 if self.kind.endswith("bytes") and not self.is_narrow(machine) else 2
+        return 3 if self.kind.endswith("bytes") and not self.is_narrow(isa) else 2
 
-    def is_crowded(self, machine: Machine) -> bool:
+    def is_crowded(self, isa: InstructionSet) -> bool:
         """Whether the C compiler spills sums unless their loop has a function to itself."""
-        if self.is_depthwise or not machine.isa.startswith("avx"):
-            return False
-        return machine.isa == "avx2" or (
-            self.planes.nibbles if self.planes else not _has_dot(machine)
-        )
+        needs_more = self.planes.nibbles if self.planes else isa.byte_products == "saturating"
+        return not self.is_depthwise and isa.lanes > 1 and (isa.registers <= 16 or needs_more)
 
-    def is_narrow(self, machine: Machine) -> bool:
+    def is_narrow(self, isa: InstructionSet) -> bool:
         """Whether products of bytes are summed in 16 bits."""
-        return machine.isa.startswith("avx") and self.burst >= _LEAST_BURST
+        return isa.byte_products == "saturating" and self.burst >= _LEAST_BURST
 
 
 def is_depthwise(node: Node) -> bool:
@@ -162,7 +163,7 @@ def is_depthwise(node: Node) -> bool:
     return channels > 1 and (node.inputs[0].shape[-1], node.shape[-1]) == (channels, channels)
 
 
-def choose(node: Node, machine: Machine) -> Dot | None:
+def choose(node: Node, isa: InstructionSet) -> Dot | None:
     """The fastest exact dot product for an integer product, if there is one."""
     x, w = node.inputs
     values = _values(node)
@@ -174,29 +175,28 @@ def choose(node: Node, machine: Machine) -> Dot | None:
     if is_depthwise(node) and (base := _base(values, _UINT8)) is not None:
         return Dot("depthwise", base)
     if _suits_bits(node, values):
-        planes = Planes.of(x.range, _is_padded(node), machine)
+        planes = Planes.of(x.range, _is_padded(node), isa)
         kind: Kind = "bits" if w.op.value.all() else "masked_bits"
-        if _pays(planes, kind == "masked_bits", w.op.value.shape[-2], machine):
+        if _pays(planes, kind == "masked_bits", w.op.value.shape[-2], isa):
             return Dot(kind, planes.base, planes.burst, planes)
-    kind = "signed_bytes" if machine.isa == "neon" else "unsigned_bytes"
+    kind = "signed_bytes" if isa.signed_bytes else "unsigned_bytes"
     base = _base(values, _TYPES[kind][0])
     if base is not None and w.range.within(Range.of_type(_INT8)):
         largest = max(abs(values.low - base), abs(values.high - base))
         burst = Range.of_type(_INT16).high // max(2 * largest * max(-w.range.low, w.range.high), 1)
-        # Without VNNI, x86 has no exact product of whole bytes.
-        if burst or _has_dot(machine) or not machine.isa.startswith("avx"):
+        if burst or isa.byte_products != "saturating":
             return Dot(kind, base, burst)
-        if _is_single(node) and not winograd.suits(node) and excess.pays(w.op.value, machine.lanes):
-            return Dot(kind, base, 1, has_excess=True)
+        if _is_single(node) and not winograd.suits(node) and outliers.pays(w.op.value, isa.lanes):
+            return Dot(kind, base, 1, has_outliers=True)
     base = _base(values, _INT16)
     return None if base is None else Dot("shorts", base, is_winograd=winograd.suits(node))
 
 
-def in_pairs(node: Node, machine: Machine) -> Dot | None:
+def in_pairs(node: Node, isa: InstructionSet) -> Dot | None:
     """A faster depthwise product, for a kernel that ends in bytes: only those get back in order."""
-    kind: Kind = "signed_pairs" if machine.isa == "neon" else "unsigned_pairs"
+    kind: Kind = "signed_pairs" if isa.signed_bytes else "unsigned_pairs"
     base = _base(_values(node), _TYPES[kind][0])
-    fits = machine.lanes > 1 and node.inputs[1].range.within(Range.of_type(_INT8))
+    fits = isa.lanes > 1 and node.inputs[1].range.within(Range.of_type(_INT8))
     return Dot(kind, base) if fits and base is not None else None
 
 
@@ -217,10 +217,6 @@ def _base(values: Range, dtype: DType) -> int | None:
     return 0 if values.within(limits) else values.low - limits.low
 
 
-def _has_dot(machine: Machine) -> bool:
-    return bool(machine.features & {"avx512_vnni", "avx_vnni", "asimddp"})
-
-
 def _is_single(node: Node) -> bool:
     """Whether the weights are one matrix, with no groups or batches."""
     return node.op.groups == 1 if isinstance(node.op, Conv) else node.inputs[1].rank == 2
@@ -232,13 +228,6 @@ def _suits_bits(node: Node, values: Range) -> bool:
     return _is_single(node) and few and fixed and node.inputs[1].range.within(Range(-1, 1))
 
 
-def _pays(planes: Planes, masked: bool, channels: int, machine: Machine) -> bool:
+def _pays(planes: Planes, masked: bool, channels: int, isa: InstructionSet) -> bool:
     """Whether counting bits is quicker than multiplying bytes, by the instructions for a word."""
-    if machine.isa == "generic":
-        counting, multiplying = 14.0, 10.0
-    elif machine.isa == "neon":
-        counting, multiplying = 3 + masked, 1.1 if _has_dot(machine) else 4
-    else:
-        counting = 3 + masked * (0.25 if machine.isa == "avx512" else 1)
-        multiplying = 1.5 if _has_dot(machine) else 2.25
-    return planes.words(channels) * counting < channels / 4 * multiplying
+    return planes.words(channels) * isa.bit_costs[masked] < channels / 4 * isa.byte_cost

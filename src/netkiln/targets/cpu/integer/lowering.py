@@ -12,12 +12,18 @@ import numpy as np
 from netkiln.ir import Array, Graph, Node, Shared, dims, rewrite
 from netkiln.ir.types import INT32
 from netkiln.ops import Constant, Conv, MatMul, Pool, Requantize, Reshape, Threshold, build
-from netkiln.targets.cpu.integer import curves, depthwise, dots, layers, ramps, steps
-from netkiln.targets.cpu.integer.curves import Lookup
+from netkiln.targets.cpu.gemm.problem import Problem
+from netkiln.targets.cpu.integer import (
+    depthwise,
+    dots,
+    lookup_tables,
+    packing,
+    uniform_thresholds,
+)
 from netkiln.targets.cpu.integer.dots import Dot, Planes
-from netkiln.targets.cpu.integer.layers import Extreme, Layer
-from netkiln.targets.cpu.integer.steps import Residual, Scaling
-from netkiln.targets.cpu.kernels.tiles import Problem
+from netkiln.targets.cpu.integer.lookup_tables import Lookup
+from netkiln.targets.cpu.integer.packing import Layer, PooledSums
+from netkiln.targets.cpu.integer.scaling import SAFE, Residual, Scaling, is_safe
 from netkiln.targets.cpu.machine import Machine
 
 #: Each place in a fused pool's window has a tile of sums on the stack.
@@ -26,13 +32,15 @@ _MAX_STEPS = 4
 #: A step with no product before it gets a kernel of this kind if it has this many results.
 _LEAST_ALONE = 2048
 #: From this many thresholds on, the plain form of a requantise is faster than comparing.
-_LEAST_RAMP = 7
+_MANY_THRESHOLDS = 7
 
 
 def lower(graph: Graph, machine: Machine) -> Graph:
     if not any(map(_is_product, graph.nodes)):
         return graph
-    graph = rewrite(curves.as_lookups(graph), [depthwise.from_pool, depthwise.from_multiplier])
+    graph = rewrite(
+        lookup_tables.as_lookups(graph), [depthwise.from_pool, depthwise.from_multiplier]
+    )
     graph = rewrite(graph, [partial(_pool_the_sums, machine)])
     found = (finder := _Finder(graph, machine)).layers()
     if alone := finder.lone_steps(found):
@@ -47,9 +55,9 @@ def lower(graph: Graph, machine: Machine) -> Graph:
             continue
         x, maker = new[layer.source], found[layer.source]
         if layer.dot.planes and not (maker and maker.packed):
-            x = layers.pack(x, layer.dot.planes, machine)
+            x = packing.to_planes(x, layer.dot.planes, machine)
         skip = layer.skip and new[layer.skip]
-        new[node] = layers.lowered(layer, x, new[layer.product.inputs[1]], skip, machine)
+        new[node] = packing.lowered(layer, x, new[layer.product.inputs[1]], skip, machine)
     return graph.mapped(new)
 
 
@@ -61,8 +69,8 @@ def _terms(node: Node) -> tuple[Node, ...]:
 
 
 def _scaling(node: Node) -> Scaling | None:
-    ramp = ramps.as_requantize(node) if isinstance(node.op, Threshold) else node
-    return Scaling.of(ramp) if ramp else None
+    uniform = uniform_thresholds.as_requantize(node) if isinstance(node.op, Threshold) else node
+    return Scaling.of(uniform) if uniform else None
 
 
 def _can_follow_a_copy(node: Node) -> bool:
@@ -75,9 +83,9 @@ def _can_follow_a_copy(node: Node) -> bool:
 
 
 def _with_fewer_comparisons(node: Node) -> Node:
-    many = isinstance(node.op, Threshold) and node.op.steps >= _LEAST_RAMP
-    ramp = ramps.as_requantize(node) if many else None
-    return replace(ramp, name=node.name, sources=node.sources) if ramp else node
+    many = isinstance(node.op, Threshold) and node.op.steps >= _MANY_THRESHOLDS
+    uniform = uniform_thresholds.as_requantize(node) if many else None
+    return replace(uniform, name=node.name, sources=node.sources) if uniform else node
 
 
 def _after_copies(graph: Graph, lone: set[Node]) -> Graph:
@@ -103,7 +111,7 @@ def _dot(node: Node, machine: Machine) -> Dot | None:
         return None
     if isinstance(node.op, Conv) and (node.rank < 3 or not dims.is_static(node.inputs[1].shape)):
         return None
-    return dots.choose(node, machine)
+    return dots.choose(node, machine.isa)
 
 
 def _takes_steps(node: Node, dot: Dot) -> bool:
@@ -113,7 +121,7 @@ def _takes_steps(node: Node, dot: Dot) -> bool:
         return False
     depth = w.op.value.size // w.op.value.shape[-1]
     offset = (abs(dot.base) + 8) * depth * max(-w.range.low, w.range.high)
-    return offset < steps.SAFE and steps.is_safe(node.range) and dims.is_static(x.shape[-1:])
+    return offset < SAFE and is_safe(node.range) and dims.is_static(x.shape[-1:])
 
 
 def _pool_the_sums(machine: Machine, node: Node, shared: Shared) -> Node | None:
@@ -135,7 +143,7 @@ def _pool_the_sums(machine: Machine, node: Node, shared: Shared) -> Node | None:
     dot = _dot(sums, machine) if isinstance(sums.op, Conv) and not shared(sums) else None
     if dot is None or dot.is_winograd or not _takes_steps(sums, dot):
         return None
-    pooled = Extreme(window, (False,) if falling is None else tuple(falling.tolist()))(sums)
+    pooled = PooledSums(window, (False,) if falling is None else tuple(falling.tolist()))(sums)
     return pooled if falling is None else x.op(pooled, *x.inputs[1:])
 
 
@@ -176,7 +184,7 @@ class _Finder:
         return node not in self.outputs and len(users) == 1 == users[0].inputs.count(node)
 
     def summed(self, node: Node) -> Layer | None:
-        if isinstance(node.op, Extreme):
+        if isinstance(node.op, PooledSums):
             layer = self.summed(node.inputs[0])
             return layer and replace(layer, nodes=(*layer.nodes, node), pool=node.op)
         dot = _dot(node, self.machine)
@@ -186,7 +194,7 @@ class _Finder:
         """The layer that ends in `node`, if it has at most `room` steps."""
         if isinstance(node.op, Lookup):
             layer = self.continued(node.inputs[0])
-            return layer and replace(layer, nodes=(*layer.nodes, node), curve=node.inputs[1])
+            return layer and replace(layer, nodes=(*layer.nodes, node), lookup=node.inputs[1])
         if not (terms := _terms(node)):
             return self.summed(node)
         if room == 0 or len(terms) > 2:

@@ -9,9 +9,9 @@ from functools import reduce
 
 import numpy as np
 
-from netkiln.ir import Dim, Node, Range, dims
+from netkiln.ir import Array, Dim, Node, Range, dims
 from netkiln.ops import Constant, Conv, build
-from netkiln.targets.cpu.kernels.tiles import Problem
+from netkiln.targets.cpu.gemm.problem import Problem
 
 RESULTS, POINTS, _TAPS = 4, 6, 3
 _INPUTS = (
@@ -24,6 +24,7 @@ _INPUTS = (
 )
 #: Times 24, which makes them whole.
 _WEIGHTS = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
+_OUTPUTS = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
 #: Operands that still fit int16 once transformed, and sums that survive the factor of 24.
 _OPERANDS, _SUMS = Range(-1024, 1024), Range(-1 << 27, 1 << 27)
 #: With fewer channels or filters the transforms cost more than they save. With fewer pixels the
@@ -91,3 +92,8 @@ def weight_points(w: Node) -> Node:
     taps = w.op.value.reshape(-1, _TAPS, channels, filters).astype(np.int16)
     points = np.einsum("pt,ltcf->plcf", np.array(_WEIGHTS, np.int16), taps)
     return build.constant(points.reshape(len(taps), POINTS * channels, filters))
+
+
+def results(sums: Array) -> Array:
+    """`[point, four rows, column]` as `[row, column]`."""
+    return np.asarray(np.einsum("op,prc->roc", _OUTPUTS, sums).reshape(-1, sums.shape[-1]) // 24)

@@ -3,37 +3,38 @@
 So do convolutions whose groups are smaller than a vector, by shuffling inputs within each group.
 """
 
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
-from math import inf, prod
+from math import gcd, inf, prod
+from typing import Literal
 
-from netkiln.codegen import indices
 from netkiln.codegen.fusion import Access
-from netkiln.codegen.nest import Loop, loops_over
-from netkiln.codegen.scalar import Block, Frame
-from netkiln.ir import Node, dims
+from netkiln.codegen.scalar import Frame
+from netkiln.ir import Array, Node, dims
 from netkiln.ir.types import FLOAT32
 from netkiln.ops import Conv, Pool, Window, build
 from netkiln.ops.shapes import replaced
-from netkiln.targets.cpu.code import Code, CpuOp, Lines, over_items, render, vector_loops
-from netkiln.targets.cpu.kernels.tiles import MAX_CHAIN, Tile
+from netkiln.targets.cpu.gemm import denormals
+from netkiln.targets.cpu.gemm.driver import Driver
+from netkiln.targets.cpu.gemm.problem import MAX_CHAIN, Problem, Tile, evened, tap_offsets
+from netkiln.targets.cpu.kernel import Code, CpuOp, Lines
 from netkiln.targets.cpu.machine import Machine
 
 #: A longer window is looped over, not unrolled.
 _MAX_UNROLLED = 7
-#: A fused expression of up to this many statements is unrolled, so sums stay in registers.
-_SHORT_FINISH = 8
+#: The most inputs along a line that one tile slides over: as many as NK_UNROLLED unrolls.
+_MAX_SPAN = 64
 
 
 def lower(node: Node, machine: Machine) -> Node | None:
     if node.dtype != FLOAT32 or node.rank < 3 or node.type.size == 0:
         return None
+    combine: Literal["add", "max"] | None
     match node.op, node.shape[-1]:
         case Conv(), int(channels) if copied := on_copies(node, machine.lanes - 1):
             return copied if channels >= machine.lanes else None
         case Conv(window, groups), int(channels) if groups > 1:
-            members, combine = channels // groups, "add"
+            members, combine = channels // groups, None
             shuffles = members < machine.lanes <= channels and machine.lanes % members == 0
             if channels != node.inputs[0].shape[-1] or not (members == 1 or shuffles):
                 return None
@@ -52,14 +53,15 @@ def lower(node: Node, machine: Machine) -> Node | None:
     while lanes > channels:
         lanes //= 2
     vectors = 2 if channels % (2 * lanes) == 0 else 1
-    width, tallest = node.shape[-2], machine.registers // (2 * vectors) if vectors > 1 else 8
+    width, tallest = node.shape[-2], machine.isa.registers // (2 * vectors) if vectors > 1 else 8
     if isinstance(width, int):
-        tallest = -(-width // -(-width // tallest)) if width else 1
-    zeros = (0,) * (node.rank - 2)
+        tallest = evened(width, tallest) if width else 1
     x, *weights = node.inputs
     x = build.pad(x, (0, *window.before, 0), (0, *window.after, 0), -inf if combine == "max" else 0)
-    bare = replace(window, before=zeros, after=zeros)
-    return Depthwise(node.type, bare, Tile(tallest, vectors, lanes), combine)(x, *weights)
+    depth = prod(window.size) * (weights[0].shape[-2] if weights else 1)
+    problem, scaled = Problem.of_lines(node.shape, depth, window), denormals.scaled_operand(node)
+    kernel = Depthwise(node.type, problem, Tile(tallest, vectors, lanes), combine, scaled)
+    return kernel(*denormals.with_scaled([x, *weights], scaled))
 
 
 def on_copies(node: Node, most: int) -> Node | None:
@@ -89,14 +91,23 @@ def _along(window: Window, axis: int) -> Window:
 
 @dataclass(frozen=True)
 class Depthwise(CpuOp):
-    """The last block of channels overlaps the one before, so that every vector is whole.
+    """Takes the padded input and the weights or, for a pool, says how to `combine` the inputs."""
 
-    Without weights, it is a pool.
-    """
-
-    window: Window
+    problem: Problem
     tile: Tile
-    combine: str
+    combine: Literal["add", "max"] | None
+    scaled: int | None
+
+    @property
+    def window(self) -> Window:
+        assert self.problem.window is not None
+        return self.problem.window
+
+    def evaluate(self, *inputs: Array) -> Array:
+        if self.combine:
+            return Pool(self.combine, self.window).evaluate(inputs[0])
+        x, w, *_ = inputs
+        return Conv(self.window, x.shape[-1] // w.shape[-2]).evaluate(x, w)
 
     def access(self, operand: int) -> Access:
         return "rows" if operand == 0 else "dense"
@@ -108,40 +119,38 @@ class Depthwise(CpuOp):
         return Lines(items, self.window.strides[0], self.window.spans[0])
 
     def code(self, frame: Frame, machine: Machine) -> Code:
-        (x, *weights), window, tile = frame.anchor.inputs, self.window, self.tile
-        *outer, width, channels = self.result.shape
-        lines, line = loops_over("i", tuple(outer))
-        unrolled = window.size[-1] if window.size[-1] <= _MAX_UNROLLED else 1
-        taps, tap = loops_over("w", (*window.size[:-1], window.size[-1] // unrolled))
-        first = indices.variable("first", channels - tile.columns + 1)
-        where = (*line[1:], indices.variable("m", width))
-        axes = zip(where, window.strides, tap, window.dilations, strict=True)
-        seen = (line[0], *(i * stride + t * dilation for i, stride, t, dilation in axes), first)
-        members = dims.estimate(weights[0].shape[-2]) if weights else 1
-        columns: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for row, t in product(range(tile.rows), range(unrolled)):
-            columns[row * window.strides[-1] + t * window.dilations[-1]].append((row, t))
-        lane, body = Loop.over("j", tile.columns), Block(frame)
-        index = (*line, indices.variable("row", width), first + lane.index)
-        body.finish(index, "sum[", lane.index, "]")
-        text = render(
-            "depthwise.c.j2",
-            tile=tile,
-            is_short=len(body.lines) <= _SHORT_FINISH,
-            width=frame.text(width),
-            channels=channels,
-            heights=tile.heights(width),
-            taps=[(loop.name, loop.end) for loop in taps],
-            unrolled=unrolled,
-            columns=sorted(columns.items()),
-            members=members,
-            pixel=frame.text(frame.places[x].strides[-2]),
-            input_address=frame.address(x, seen),
-            weight_address=frame.address(weights[0], (*tap, 0, first)) if weights else None,
-            combine=self.combine,
-            finish=vector_loops(frame, (lane,), body),
-        )
-        text, items = over_items(frame, lines, text.splitlines())
-        multiplies = dims.product(self.result.shape) * prod(window.size) * members
-        kind = "pool" if not weights else "depthwise" if members == 1 else "grouped"
-        return Code(kind, text, items, 2 * multiplies // tile.lanes, 2 * multiplies * len(weights))
+        driver, multiplies = _DepthwiseDriver(frame, self, machine), self.problem.multiplies
+        kind = "pool" if self.combine else "depthwise" if driver.members == 1 else "grouped"
+        cycles = 2 * multiplies // self.tile.lanes
+        return driver.code(kind, cycles, 0 if self.combine else 2 * multiplies, self.scaled)
+
+
+class _DepthwiseDriver(Driver):
+    """An item is one line. The window is in runs of `taps` along it, `unit` pixels being a step."""
+
+    sweeps_panels = overlaps = is_inlined = True
+
+    def __init__(self, frame: Frame, op: Depthwise, machine: Machine) -> None:
+        super().__init__(frame, op.problem, op.tile, machine)
+        self.op, self.block, window = op, self.rows, op.window
+        self.members = op.problem.depth // prod(window.size)
+        stride, dilation, self.taps = window.strides[-1], window.dilations[-1], window.size[-1]
+        self.unit = gcd(stride, dilation)
+        span = ((op.tile.rows - 1) * stride + window.spans[-1]) // self.unit
+        if not 1 < self.taps <= _MAX_UNROLLED or span >= _MAX_SPAN:
+            self.taps, self.unit = 1, stride
+        steps = op.problem.tap_steps(frame.places[frame.anchor.inputs[0]].strides)
+        self.runs = tap_offsets((*window.size[:-1], window.size[-1] // self.taps), steps)
+        self.out.table("runs", self.runs)
+
+    def multiply(self, operands: Sequence[Node]) -> None:
+        (x, *weights), window, first = operands, self.op.window, self.first_column
+        stride, dilation = window.strides[-1] // self.unit, window.dilations[-1] // self.unit
+        slide = {"taps": self.taps, "stride": stride, "dilation": dilation, "members": self.members}
+        combine = f"NK_{self.op.combine or 'convolve'}".upper()
+        pixels = (self.row_address(x, self.m, first), self.unit * self.frame.places[x].strides[-2])
+        w = self.frame.address(weights[0], (*[0] * (x.rank - 1), first)) if weights else "NULL"
+        rest = ("runs", len(self.runs), w, self.problem.columns, "sums")
+        for height in self.each_height():
+            form = self.form(height, combine=combine, **slide)
+            self.out.do(f"nk_depthwise_tile{self.tile.lanes}", form, *pixels, *rest)

@@ -1,23 +1,27 @@
 """Softmax and normalisation over the last axes: a few rows at a time, while they are in cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from netkiln.codegen import c, indices
 from netkiln.codegen.fusion import Access
 from netkiln.codegen.nest import loops_over
 from netkiln.codegen.scalar import Block, Frame
-from netkiln.ir import Node, dims
+from netkiln.ir import Array, Node, dims
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32
-from netkiln.ops import Normalize
+from netkiln.ops import Normalize, Softmax
 from netkiln.ops.composites import row_axis
-from netkiln.targets.cpu.code import Code, CpuOp, Lines, per_lane, render, vector_loops
+from netkiln.targets.cpu.kernel import Code, CpuOp, Lines
 from netkiln.targets.cpu.machine import Machine
+from netkiln.targets.cpu.writer import KernelWriter
 
 _SHORT_ROW = 4
 _MANY_ROWS = 256
 #: Rows go through each step together, so that one's latencies hide behind the others' work.
 _BLOCK_ROWS = 16
 _BLOCK_FLOATS = 2048
+#: For each vector.
+_CYCLES = 12
 
 
 def _first_axis(node: Node) -> int | None:
@@ -45,6 +49,12 @@ class Rows(CpuOp):
     axis: int
     epsilon: float | None
 
+    def evaluate(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        rows = x.reshape(*x.shape[: self.axis], dims.estimate(*x.shape[self.axis :]))
+        op = Softmax(self.axis) if self.epsilon is None else Normalize((self.axis,), self.epsilon)
+        return op.evaluate(rows).reshape(x.shape)
+
     def access(self, operand: int) -> Access:
         return "once"
 
@@ -61,19 +71,31 @@ class Rows(CpuOp):
         fill, drain = Block(frame), Block(frame)
         value = fill.value(frame.anchor.inputs[0], row + column)
         fill.lines.append(("row[", position, f"] = {value};"))
-        drain.finish(row + column, "row[", position, "] * scale")
-        padded = dims.ceil_div(count, machine.lanes) * machine.lanes
+        drain.finish(row + column, "row[", position, "] * scales[item - first]")
+        padded = ceil_div(count, machine.lanes) * machine.lanes
         block = max(min(_BLOCK_FLOATS // max(dims.estimate(padded), 1), _BLOCK_ROWS), 1)
         block = min(block, max(dims.estimate(items), 1))
-        text = render(
-            "rows.c.j2",
-            fill=vector_loops(frame, along, fill),
-            drain=vector_loops(frame, along, drain),
-            count=frame.text(count),
-            padded=frame.text(padded),
-            block=block,
-            epsilon=None if self.epsilon is None else c.literal(self.epsilon, FLOAT32),
-        )
+        out = KernelWriter(frame)
+        out.line("float *const rows = (float *)scratch;")
+        with out.loop("first", out.text(count, " > 0 ? end : 0").join("()"), "begin", block):
+            out.let("stop", "first + 1" if block == 1 else f"nk_dim_min(first + {block}, end)")
+            out.line(f"float scales[{block}];")
+            with out.rolled("item", "stop", "first"):
+                out.line("float *const row = rows + (item - first) * ", padded, ";")
+                out.do(
+                    "nk_pad_row", "row", count, padded, "-INFINITY" if self.epsilon is None else 0
+                )
+                out.vectorised(along, fill)
+            if self.epsilon is None:
+                out.do("nk_softmax_rows", "rows", "stop - first", padded, "scales")
+            else:
+                epsilon = c.literal(self.epsilon, FLOAT32)
+                out.do(
+                    "nk_normalize_rows", "rows", "stop - first", count, padded, epsilon, "scales"
+                )
+            with out.rolled("item", "stop", "first"):
+                out.line("const float *const row = rows + (item - first) * ", padded, ";")
+                out.vectorised(along, drain)
         kind = "softmax" if self.epsilon is None else "normalize"
-        cycles = per_lane(24 * self.result.size, machine)
-        return Code(kind, text, items, cycles, scratch=4 * block * padded)
+        cycles = _CYCLES * self.result.size // machine.lanes
+        return replace(out.code(kind, items, cycles, "kernels/rows.h"), scratch=4 * block * padded)

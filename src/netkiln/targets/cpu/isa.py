@@ -1,0 +1,171 @@
+"""The instruction sets: one record each, with a header of the same name in `c/isa`.
+
+The kernels ask a record what the processor can do, never which processor it is.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from netkiln.runtime.toolchain import cpu_features
+
+#: The same for every instruction set. None changes a result by more than a fused multiply-add does.
+_FLAGS = ("-O3", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    #: Its names in /proc/cpuinfo, and the C compiler's flags for it.
+    features: tuple[str, ...] = ()
+    flags: tuple[str, ...] = _FLAGS
+    #: What the preprocessor finds if those flags are in force, and what `isa/detect.h` finds if
+    #: the processor has it.
+    macros: tuple[str, ...] = ()
+    tests: tuple[str, ...] = ()
+    #: The floats in a vector register, and the number of those.
+    lanes: int = 1
+    registers: int = 16
+    #: The bytes of a core's second-level cache that a kernel may plan to fill.
+    cache: int = 256 << 10
+    #: How it multiplies bytes: in one `exact` instruction, in one that is `saturating` at 16 bits,
+    #: or after `widening` them. The activations are unsigned unless `signed_bytes`.
+    byte_products: Literal["exact", "saturating", "widening"] = "widening"
+    signed_bytes: bool = False
+    #: Whether it counts bits by looking four at a time up in a table.
+    counts_nibbles: bool = False
+    #: The instructions for one word of bytes, of bits, and of bits under a mask.
+    byte_cost: float = 10
+    bit_costs: tuple[float, float] = (14, 14)
+    has_bf16: bool = False
+
+    def extended(self, name: str, **changes: Any) -> "InstructionSet":
+        """Its features, flags, macros and tests add to this one's. Other changes replace."""
+        for field in ("features", "flags", "macros", "tests"):
+            changes[field] = getattr(self, field) + tuple(changes.get(field, ()))
+        return replace(self, name=name, **changes)
+
+
+GENERIC = InstructionSet("generic")
+NEON = GENERIC.extended(
+    "neon",
+    features=["asimd"],
+    macros=["__aarch64__"],
+    lanes=4,
+    registers=32,
+    signed_bytes=True,
+    byte_cost=4,
+    bit_costs=(3, 4),
+)
+NEON_DOT = NEON.extended(
+    "neon_dot",
+    features=["asimddp"],
+    flags=["-march=armv8.2-a+dotprod"],
+    macros=["__ARM_FEATURE_DOTPROD"],
+    tests=["NK_HAS(nk_hwcap(), 1 << 20)"],
+    byte_products="exact",
+    byte_cost=1.1,
+)
+AVX2 = GENERIC.extended(
+    "avx2",
+    features=["avx2", "fma", "f16c", "bmi2", "popcnt"],
+    flags=["-mavx2", "-mfma", "-mf16c", "-mbmi2", "-mpopcnt"],
+    macros=["__AVX2__", "__FMA__"],
+    tests=[
+        "NK_HAS(nk_saved_registers(), 0x6)",
+        "NK_HAS(nk_cpuid(1, 0).ecx, 1 << 12 | 1 << 23 | 1 << 29)",
+        "NK_HAS(nk_cpuid(7, 0).ebx, 1 << 5 | 1 << 8)",
+    ],
+    lanes=8,
+    byte_products="saturating",
+    counts_nibbles=True,
+    byte_cost=2.25,
+    bit_costs=(3, 4),
+)
+AVX_VNNI = AVX2.extended(
+    "avx_vnni",
+    features=["avx_vnni"],
+    # Older compilers refuse -mavxvnni. With them the build runs as AVX2.
+    flags=["-DNK_AVX_VNNI"],
+    macros=["NK_AVX_VNNI", "(__GNUC__ >= 11 || __clang_major__ >= 12)"],
+    tests=["NK_HAS(nk_cpuid(7, 1).eax, 1 << 4)"],
+    byte_products="exact",
+    byte_cost=1.5,
+)
+AVX512 = AVX2.extended(
+    "avx512",
+    features=["avx512f", "avx512bw", "avx512dq", "avx512vl"],
+    flags=["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"],
+    macros=["__AVX512BW__"],
+    tests=[
+        "NK_HAS(nk_saved_registers(), 0xe0)",
+        "NK_HAS(nk_cpuid(7, 0).ebx, 1 << 16 | 1 << 17 | 1 << 30 | 1u << 31)",
+    ],
+    lanes=16,
+    registers=32,
+    cache=768 << 10,
+    bit_costs=(3, 3.25),
+)
+AVX512_VNNI = AVX512.extended(
+    "avx512_vnni",
+    features=["avx512_vnni"],
+    flags=["-mavx512vnni"],
+    macros=["__AVX512VNNI__"],
+    tests=["NK_HAS(nk_cpuid(7, 0).ecx, 1 << 11)"],
+    byte_products="exact",
+    byte_cost=1.5,
+)
+AVX512_ICL = AVX512_VNNI.extended(
+    "avx512_icl",
+    features=["avx512vbmi", "avx512_vpopcntdq"],
+    flags=["-mavx512vbmi", "-mavx512vpopcntdq"],
+    macros=["__AVX512VBMI__", "__AVX512VPOPCNTDQ__"],
+    tests=["NK_HAS(nk_cpuid(7, 0).ecx, 1 << 1 | 1 << 14)"],
+    counts_nibbles=False,
+)
+AVX512_BF16 = AVX512_ICL.extended(
+    "avx512_bf16",
+    features=["avx512_bf16"],
+    flags=["-DNK_AVX512_BF16"],
+    macros=["NK_AVX512_BF16", "(__GNUC__ >= 10 || __clang_major__ >= 9)"],
+    tests=["NK_HAS(nk_cpuid(7, 1).eax, 1 << 5)"],
+    has_bf16=True,
+)
+
+_BEST_FIRST = (
+    AVX512_BF16,
+    AVX512_ICL,
+    AVX512_VNNI,
+    AVX512,
+    AVX_VNNI,
+    AVX2,
+    NEON_DOT,
+    NEON,
+    GENERIC,
+)
+INSTRUCTION_SETS = {isa.name: isa for isa in _BEST_FIRST}
+
+
+def runnable() -> list[str]:
+    """The instruction sets that this processor has, best first."""
+    return [isa.name for isa in _BEST_FIRST if cpu_features().issuperset(isa.features)]
+
+
+def find(name: str) -> InstructionSet:
+    return INSTRUCTION_SETS[runnable()[0] if name == "native" else name]
+
+
+def selector(lanes: int) -> str:
+    """`nk_isa.h`: it picks the best header that the C compiler's own target allows."""
+    lines = [
+        "/* The instruction set in force, for code that is laid out in NK_LANES lanes. */",
+        f"#define NK_LANES {lanes}",
+        "",
+    ]
+    for number, isa in enumerate(x for x in _BEST_FIRST if x.lanes <= lanes):
+        lines += [
+            f"#{'elif' if number else 'if'} {' && '.join(isa.macros) or 1}",
+            f"#define NK_WIDTH {isa.lanes}",
+            f'#define NK_ISA_HEADER "isa/{isa.name}.h"',
+            "#define NK_ISA_TEST (" + (" && \\\n    ".join(isa.tests) or "1") + ")",
+        ]
+    return "\n".join([*lines, "#endif", ""])
