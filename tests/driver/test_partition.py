@@ -140,7 +140,7 @@ def test_only_the_batch_size_may_be_open():
 def test_a_saved_build_checks_loads_and_pickles(tmp_path):
     netkiln.compile(network(), "toy").save(tmp_path / "b", {"x": X[1]})
     stored = json.loads((tmp_path / "b/check/toy.json").read_text())
-    assert stored["a"] == expected(X[1])["a"].tolist()
+    assert stored["a"][0] == expected(X[1])["a"].tolist()
     loaded = pickle.loads(pickle.dumps(netkiln.load(tmp_path / "b")))
     assert_right(loaded.run({"x": X[2]}), X[2])
     assert verify_build(loaded).ok

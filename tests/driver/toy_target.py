@@ -3,8 +3,6 @@
 import json
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from netkiln import ops
 from netkiln.driver import reference_target
 from netkiln.hardware.parts import Resources
@@ -74,6 +72,6 @@ class _Core:
         self.measured = {"cycles": 101, "frames": [len(next(iter(feed.values())))]}
         return self.runner.run_many(feed)
 
-    def check_files(self, feed, outputs):
-        tensors = {name: np.asarray(x).tolist() for name, x in {**feed, **outputs}.items()}
-        return {"check/toy.json": json.dumps(tensors).encode()}
+    def check_files(self, tensors):
+        lists = {name: x.tolist() for name, x in tensors.items()}
+        return {"check/toy.json": json.dumps(lists).encode()}

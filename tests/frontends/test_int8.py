@@ -80,7 +80,7 @@ def test_a_dynamic_model_agrees_and_its_build_checks_itself(tmp_path):
     quantization.quantize_dynamic(small_network(), path, weight_type=QuantType.QUInt8)
     program = netkiln.compile(path, threads=1)
     assert_close(program.run(feed), run_onnxruntime(path, feed), 2e-2)
-    assert program.report["tolerance"] == 2e-2
+    assert program.report["tolerance"] == 1e-4
     program.save(tmp_path / "build")
     subprocess.run(["make", "-C", tmp_path / "build", "check"], check=True, capture_output=True)
 

@@ -11,24 +11,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
-from netkiln import passes
 from netkiln.driver import outline, profiling, targets, variants
 from netkiln.driver.executable import Executable, cached
-from netkiln.driver.hardware_runner import HardwareRunner
 from netkiln.driver.origin import Origin
 from netkiln.frontends.known import ValueNeededError
 from netkiln.hardware import parts, synthesis
 from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import BuildError, InputError, OptionError
 from netkiln.ir.files import as_path
-from netkiln.passes.streamline import is_quantized
 from netkiln.report import build_page, summary
 from netkiln.runtime import cache, folder, progress
 from netkiln.runtime.build import CALLERS_STREAM, Runner
 from netkiln.runtime.features import FeatureRunner
 from netkiln.verification import samples, vectors
-from netkiln.verification.differences import Row
-from netkiln.verification.stages import Verification, checked
+from netkiln.verification.results import Row, Verification
 
 _PROFILE_SECONDS = 0.05
 
@@ -41,7 +37,7 @@ class Program:
 
     def __init__(self, built: Executable, origin: Origin | None = None) -> None:
         self._origin = origin
-        self._entry, self._graph, self._parts = built.entry, built.graph, built.parts
+        self._built, self._entry, self._graph = built, built.entry, built.graph
         self._manifest = built.manifest
         self.target: str = self._manifest.target
         self.inputs: Mapping[str, TensorType] = self._manifest.inputs
@@ -96,7 +92,7 @@ class Program:
         *,
         verification: Verification | None = None,
     ) -> None:
-        """Write a build folder. Its `make check` runs `feed`, or else a seeded sample.
+        """Write a build folder. Its `make check` runs `feed`, if given, and seeded samples.
 
         `verification` is what `verify` found for the same model and options, for `build_page.html`.
         """
@@ -104,10 +100,10 @@ class Program:
         if feed is not None and self._graph is None:
             raise InputError("a loaded build keeps its check vectors, so it takes no feed")
         with progress.task("Saving"):
-            stored = self._vectors if feed is None else self._encode(feed)
+            checks = self._checks if feed is None else vectors.files(self._built, feed)
             kept = verification is None and build_page.PATH in self._manifest.files
-            page = {} if kept else {build_page.PATH: self._page(stored, verification)}
-            folder.publish(place, self._files(stored, page))
+            page = {} if kept else {build_page.PATH: self._page(checks, verification)}
+            folder.publish(place, self._files({**checks, **page}))
 
     def synthesize(self, part: str | None = None, *, route: bool = True) -> dict[str, Any]:
         """What a hardware build takes of `part`, by default its own, as Yosys counts it.
@@ -125,10 +121,10 @@ class Program:
         return found | {"estimated": self.report.get("resources") if own_part else None}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stored = None
+        checks = {}
         with suppress(InputError):  # Running needs no vectors, so do without if none can be made.
-            stored = self._vectors
-        return _from_files, (self._files(stored, {}),)
+            checks = self._checks
+        return _from_files, (self._files(checks),)
 
     def __repr__(self) -> str:
         sides = (self.inputs, self.outputs)
@@ -136,47 +132,37 @@ class Program:
         return f"<Program for {self.target}: ({given}) -> ({made})>"
 
     @cached_property
-    def _vectors(self) -> bytes | None:
+    def _checks(self) -> dict[str, bytes]:
+        """The check vectors' files."""
         if self._graph is not None:
-            return self._encode(None)
+            return vectors.files(self._built, None)
         path = self._entry.path / vectors.PATH
-        return path.read_bytes() if path.exists() else None
+        return {vectors.PATH: path.read_bytes()} if path.exists() else {}
 
-    def _encode(self, feed: Mapping[str, Any] | None) -> bytes:
-        assert self._graph is not None
-        inputs = {name: node.type for name, node in self._graph.inputs.items()}
-        # Only the integer graph settles a quantised model's near-ties as every target does.
-        graph = passes.optimize(self._graph) if is_quantized(self._graph) else self._graph
-        return vectors.encode(inputs, samples.take(graph, feed))
-
-    def _page(self, stored: bytes | None, verification: Verification | None) -> str:
+    def _page(self, checks: Mapping[str, bytes], verification: Verification | None) -> str:
         """Saving needs no GPU and no simulator, so it uses only one that has worked already."""
         found, rows = build_page.Findings(), () if verification is None else verification.rows
-        if stored and (self.target in targets.ON_THE_CPU or rows or "measured" in self.report):
-            sample = vectors.decode(self.inputs, self.outputs, stored)
-            found = self._findings(sample, rows)
+        if checks and (self.target in targets.ON_THE_CPU or rows or "measured" in self.report):
+            found = self._findings(vectors.decode(self._built, checks[vectors.PATH]), rows)
         path = self._entry.path / outline.PATH
         signature = summary.of_signature(self.inputs, self.outputs)
         drawn = json.loads(path.read_bytes()) if path.exists() else None
         return build_page.page(self.report, signature, drawn, found)
 
-    def _findings(self, sample: samples.Sample, earlier: Sequence[Row]) -> build_page.Findings:
-        rows = [*earlier, checked("check vectors", self.runner, sample, self.report["tolerance"])]
-        checks = [(x.stage, x.error, x.ok, str(x.difference or x.ties or "")) for x in rows]
+    def _findings(
+        self, stored: list[vectors.Vector], earlier: Sequence[Row]
+    ) -> build_page.Findings:
+        rows, feed = [*earlier, vectors.check("check vectors", self._built, stored)], stored[0].feed
+        checks = [(row.stage, row.error, row.ok, row.remark) for row in rows]
         if self.target in targets.HARDWARE:
             return build_page.Findings(checks)
-        seconds = profiling.layer_seconds(self.runner.profile, sample.feed, _PROFILE_SECONDS)
-        return build_page.Findings(checks, seconds, {k: x.shape for k, x in sample.feed.items()})
+        seconds = profiling.layer_seconds(self.runner.profile, feed, _PROFILE_SECONDS)
+        return build_page.Findings(checks, seconds, {name: x.shape for name, x in feed.items()})
 
-    def _files(self, stored: bytes | None, more: Mapping[str, str]) -> dict[str, str | bytes]:
-        extra: dict[str, str | bytes] = {**more}
+    def _files(self, more: Mapping[str, str | bytes]) -> dict[str, str | bytes]:
+        extra = dict(more)
         if self._graph and self._origin and not self._origin.has_changed:
             extra |= self._origin.files(self._graph)
-        if stored is not None:
-            extra[vectors.PATH] = stored
-        if stored is not None and self._parts and isinstance(self.runner, HardwareRunner):
-            feed = vectors.decode(self.inputs, self.outputs, stored).feed
-            extra |= vectors.segment_files(self.runner, self._parts(), feed)
         manifest = self._manifest.including(extra).encode()
         return {**folder.read(self._entry.path), **extra, folder.MANIFEST: manifest}
 
@@ -200,7 +186,7 @@ class Deferred(Program):
         raise self._need.unmet()
 
     @property
-    def _vectors(self) -> NoReturn:
+    def _checks(self) -> NoReturn:
         raise self._need.unmet()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -213,18 +199,22 @@ def load(path: str | PathLike[str]) -> Program:
     return _open(cached(folder.read(as_path(path))))
 
 
-def stored_sample(program: Program) -> samples.Sample:
-    """The sample that `make check` runs for this program. Its outputs are flat."""
-    if program._vectors is None:
-        raise BuildError(f"this build has no {vectors.PATH}")
-    return vectors.decode(program.inputs, program.outputs, program._vectors)
+def sample_feed(program: Program) -> Mapping[str, Array]:
+    """The first feed that `make check` runs for this program."""
+    graph = None if isinstance(program, Deferred) else program._graph
+    return samples.take(graph).feed if graph else _stored(program)[0].feed
 
 
 def verify_build(program: Program) -> Verification:
     """Check a loaded build against the reference outputs that were stored with it."""
-    sample, allowed = stored_sample(program), program.report["tolerance"]
-    row = checked(program.target, program.runner, sample, allowed)
-    return Verification((row,), allowed)
+    row = vectors.check(program.target, program._built, _stored(program))
+    return Verification((row,), program.report["tolerance"])
+
+
+def _stored(program: Program) -> list[vectors.Vector]:
+    if not program._checks:
+        raise BuildError(f"this build has no {vectors.PATH}")
+    return vectors.decode(program._built, program._checks[vectors.PATH])
 
 
 def _from_files(files: Mapping[str, bytes]) -> Program:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from netkiln.api.program import Program, stored_sample
+from netkiln.api.program import Program, sample_feed
 from netkiln.cli.flags import Inputs, Json, Model, compiling
 from netkiln.data import files
 from netkiln.driver import profiling, targets
@@ -29,7 +29,7 @@ def command(
     feed = (
         files.read_feed(inputs, program.inputs, program.features)
         if inputs
-        else stored_sample(program).feed
+        else sample_feed(program)
     )
     result = _measure(program, feed, seconds)
     if json:

@@ -18,7 +18,8 @@ from netkiln.passes.pre_post_processing import NAMES, PrePostProcessing
 from netkiln.report import summary
 from netkiln.report.terminal import show, show_json, show_table
 from netkiln.verification.comparison import Comparison
-from netkiln.verification.stages import Verification, verify
+from netkiln.verification.results import Row, Verification
+from netkiln.verification.stages import verify
 
 _Expected = Annotated[
     list[str] | None,
@@ -34,7 +35,10 @@ _Against = Annotated[
 ]
 _Tolerance = Annotated[
     float | None,
-    typer.Option(min=0, help="The error that --against allows, as a share of the largest value."),
+    typer.Option(
+        min=0,
+        help="The relative error that --against allows each element.",
+    ),
 ]
 
 
@@ -87,12 +91,12 @@ def _compare(model: Model, other: Path, inputs: Inputs, tolerance: float | None)
 
 
 def _show_comparison(result: Verification, other: Path) -> None:
-    rows = [(row.stage, f"{row.error:.1e}", "ok" if row.ok else "FAILED") for row in result.rows]
-    show_table(("output", ">error", "result"), rows)
+    show_table(("output", ">error", "result"), [*map(_cells, result.rows)])
     if wrong := result.first_difference:
         show(f"\nAgainst {other.name}, {wrong.tensor!r} {wrong.detail}.")
     else:
-        show(f"\nThe outputs agree with {other.name}, within {result.tolerance:.0e}.")
+        rounding = " or their rounding noise" * any(row.ill_conditioned for row in result.rows)
+        show(f"\nThe outputs agree with {other.name}, within {result.tolerance:.0e}{rounding}.")
 
 
 def _read(arguments: list[str], graph: Graph) -> dict[str, Array]:
@@ -117,16 +121,18 @@ def _show_json(result: Verification) -> None:
 
 
 def _show(result: Verification) -> None:
-    verdicts = ("FAILED" if not row.ok else "ties" if row.ties else "ok" for row in result.rows)
-    rows = [
-        (r.stage, f"{r.error:.1e}", said) for r, said in zip(result.rows, verdicts, strict=True)
-    ]
-    show_table(("stage", ">error", "result"), rows)
+    show_table(("stage", ">error", "result"), [*map(_cells, result.rows)])
     summary.show_float_layers(result.float_layers)
-    tied = [row for row in result.rows if row.ties]
+    excused = [row for row in result.rows if row.remark]
     if not result.ok:
         show(f"\nThe first difference: {result.first_difference}.")
-    elif tied:
-        show(f"\nEvery difference is a tie. At stage {tied[-1].stage}, {tied[-1].ties}.")
+    elif excused:
+        cause = "a tie" if excused[-1].ties else "due to rounding"
+        show(f"\nEvery difference is {cause}. At stage {excused[-1].stage}, {excused[-1].remark}.")
     else:
         show(f"\nEvery stage agrees with the reference, within {result.tolerance:.0e}.")
+
+
+def _cells(row: Row) -> tuple[str, str, str]:
+    good = "ties" if row.ties else "ill-conditioned" if row.ill_conditioned else "ok"
+    return row.stage, f"{row.error:.1e}", good if row.ok else "FAILED"

@@ -16,7 +16,7 @@ from netkiln.ir.dims import Atom, Symbol
 from netkiln.ir.errors import OptionError
 from netkiln.ir.sizes import CAPACITY, SizeTable
 from netkiln.ir.types import is_float
-from netkiln.ops.quantized import scales_at_run_time
+from netkiln.runtime.probes import is_probe
 from netkiln.runtime.templates import render, source
 
 ABI = 1
@@ -83,7 +83,9 @@ class Interface:
         # One letter would give a status such as X_OK or F_OK, which are unistd.h's.
         clashes = len(name) == 1 or name in _SYSTEM_HEADERS.split() or f"{name}.h" in taken
         self.name = f"model_{name}" if clashes or name.split("_")[0] == "nk" else name
-        self.inputs, self.outputs = _tensors("in", graph.inputs), _tensors("out", graph.outputs)
+        self.inputs, results = _tensors("in", graph.inputs), _tensors("out", graph.outputs)
+        self.outputs = [y for y in results if not is_probe(y.name)]
+        self.probes = results[len(self.outputs) :]
         found = dims.symbols(*(d for x in self.inputs for d in x.type.shape))
         symbols = {symbol.name: symbol for symbol in found}
         self.table = table = SizeTable(graph)
@@ -107,7 +109,6 @@ class Interface:
         nodes = [node for part in graph.nested() for node in part.nodes]
         extents = [self.table.largest(node.type.nbytes) for node in nodes]
         extents += (side for x in self.conditions for side in (x.left, x.right))
-        narrow = any(is_float(node.dtype) and node.dtype.itemsize < 4 for node in nodes)
         values = {
             "c": c,
             "dim": lambda d: c.dim(d, self._size),
@@ -121,7 +122,6 @@ class Interface:
                 self._magnitude(d) for d in dict.fromkeys(extents) if not isinstance(d, int)
             ],
             "threads": threads,
-            "tolerance": 2e-2 if narrow or scales_at_run_time(nodes) else 1e-4,
             "workspace": workspace,
         }
         templates = {f"{self.name}.h": "public.h", "check/check.c": "check.c"}
@@ -155,7 +155,7 @@ class Interface:
             "abi": ABI,
             "name": self.name,
             "inputs": [*map(describe, self.inputs)],
-            "outputs": [*map(describe, self.outputs)],
+            "outputs": [*map(describe, self.outputs + self.probes)],
             "sizes": [{"name": size.name, "low": size.low} for size in self.sizes.values()],
             "statuses": self.statuses,
             "size_statuses": [i for i, x in enumerate(self._causes) if isinstance(x, Condition)],

@@ -18,6 +18,7 @@ from netkiln.ir import Dim, Graph, Source, dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.sizes import CAPACITY, SizeTable
 from netkiln.ops import Loop, Scatter
+from netkiln.runtime.probes import is_probe
 
 #: Files are compiled side by side, and one long function costs more than its parts.
 _FILE_BYTES = 48_000
@@ -90,6 +91,15 @@ class Plan(ABC, Generic[Code]):
                 touched.append(self.steps[-1].buffers)
             elif isinstance(item, Nested):
                 touched.append(item.buffers)
+        #: Where each probe lies in a call that does not ask for it, by its number as an output.
+        self._unprobed = {
+            number: Buffer("arena", y.type.nbytes)
+            for number, (name, y) in enumerate(graph.outputs.items())
+            if is_probe(name)
+        }
+        for buffers in touched:
+            numbers = {x.number for x in buffers if x.space == "output"}
+            buffers += (spare for number, spare in self._unprobed.items() if number in numbers)
         self.arena = memory.plan_arena(touched)
         self.weights, self._offsets = memory.pack_weights(b for some in touched for b in some)
         self.statuses: list[str | Condition] = [*statuses]
@@ -259,6 +269,8 @@ class Plan(ABC, Generic[Code]):
             base = f"NK_MEASURED(call->{self._size(buffer.size)})"
         elif buffer.space != "arena":
             base = f"(char *)call->{buffer.space}s[{buffer.number}]"
+            if buffer.space == "output" and buffer.number in self._unprobed:
+                base = f"({base} ? {base} : {self._address(self._unprobed[buffer.number], 0)})"
         elif buffer in self.arena.offsets:
             base, offset = "call->workspace", offset + self.arena.offsets[buffer]
         else:

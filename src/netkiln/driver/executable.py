@@ -1,33 +1,48 @@
 """A build in the cache, opened so that it can be called."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from netkiln.driver import targets
 from netkiln.driver.hardware_runner import HardwareRunner
 from netkiln.driver.partition import Partition
-from netkiln.ir import Graph
+from netkiln.ir import Array, Graph
 from netkiln.runtime import cache, folder
 from netkiln.runtime.build import Runner
+from netkiln.runtime.probes import WithoutProbes
 
 
 class Executable:
-    """A build that was just compiled knows its `graph` and, for hardware, its `parts`."""
+    """A build that was just compiled knows its `graph`, the graph that its checks hold it to
+    and, for hardware, its `parts`. `probed` is its `runner` with the probes as further outputs."""
 
     def __init__(
         self,
         entry: cache.Entry,
         graph: Graph | None = None,
+        checked_graph: Callable[[], Graph] | None = None,
         parts: Callable[[], Partition] | None = None,
     ) -> None:
         self.entry, self.graph, self.parts = entry, graph, parts
+        self.checked_graph = checked_graph
         self.manifest = folder.Manifest.read(entry.path)
         self.report: dict[str, Any] = folder.read_report(entry.path)
-        self.runner: Runner = (
+        self.precision: str = self.report.get("precision", "f32")
+        self.probed: Runner = (
             HardwareRunner(entry.path, self.manifest, self.report)
             if self.manifest.target in targets.HARDWARE
             else targets.find(self.manifest.target).open(entry.path, self.manifest.recipe)
         )
+        self.runner = WithoutProbes(self.probed) if self.manifest.probes else self.probed
+
+    def run_probed(self, feeds: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
+        """The outputs and probes for each feed. Hardware streams the samples back to back."""
+        if self.manifest.target not in targets.HARDWARE:
+            return [self.probed.run(feed) for feed in feeds]
+        outputs = self.probed.run_many({k: np.stack([feed[k] for feed in feeds]) for k in feeds[0]})
+        return [{name: y[i, ...] for name, y in outputs.items()} for i in range(len(feeds))]
 
 
 def cached(files: Mapping[str, bytes]) -> cache.Entry:

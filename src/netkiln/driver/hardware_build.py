@@ -13,7 +13,7 @@ from netkiln.driver import precision, targets
 from netkiln.driver.partition import Partition
 from netkiln.hardware import board
 from netkiln.ir import Graph, TensorType
-from netkiln.runtime import folder
+from netkiln.runtime import folder, probes
 from netkiln.runtime.build import Build
 
 
@@ -74,10 +74,9 @@ def summed(figures: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 def _host(graph: Graph) -> Build:
     """A cpu build that also opens by itself."""
-    cpu = targets.find("cpu")
+    cpu, graph = targets.find("cpu"), probes.added(graph, is_segment=True)
     build = cpu.compile(graph, cpu.Options(threads=1, name="host"))
-    allowed = precision.tolerance((node.dtype for node in graph.nodes), None)
-    about = {"model": graph.name, "target": "cpu", "tolerance": allowed}
+    about = {"model": graph.name, "target": "cpu", "tolerance": precision.tolerance(graph)}
     build = replace(build, report={**about, **build.report})
     whole = folder.assemble(build, "cpu", *signature(graph))
     added = {path: whole[path].decode() for path in (folder.MANIFEST, folder.REPORT)}

@@ -64,6 +64,5 @@ class HardwareRunner:
         if measured := hardware_build.summed(core.measured for core in self.cores.values()):
             self._report["measured"] = measured
         results = self._manifest.recipe["results"]
-        return {
-            name: np.array(tensors[results[name]], order="C") for name in self._manifest.outputs
-        }
+        outputs = {k: np.array(tensors[results[k]], order="C") for k in self._manifest.outputs}
+        return outputs | {name: tensors[name] for name in self._manifest.probes}

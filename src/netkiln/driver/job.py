@@ -24,10 +24,9 @@ from netkiln.ir.errors import InputError, UnsupportedError
 from netkiln.ir.files import as_path, atomic_write, make_folder
 from netkiln.ir.types import is_integer
 from netkiln.ops import TopK
-from netkiln.ops.quantized import scales_at_run_time
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.passes.streamline import float_layers, is_quantized
-from netkiln.runtime import cache, folder, progress, toolchain
+from netkiln.runtime import cache, folder, probes, progress, toolchain
 from netkiln.runtime.build import Build
 
 
@@ -54,17 +53,21 @@ class Job:
             graph = with_fixed_sizes(graph, target)
         return Job(graph, target, checked)
 
-    @property
-    def tolerance(self) -> float:
-        if scales_at_run_time(self.graph.nodes):
-            return precision.HALF_PRECISION
-        dtypes = (node.dtype for node in self.graph.nodes)
-        return precision.tolerance(dtypes, getattr(self.options, "precision", None))
-
     def stages(self) -> Iterator[tuple[str, Graph]]:
         """The graph as read, and after each rewrite. The last goes to the target."""
         yield "read", self.graph
         yield from passes.stages(self.graph)
+
+    def checked_graph(self) -> Graph:
+        """The graph whose outputs and probes the build must give.
+
+        Only the last stage settles a quantised model's ties as every target does, and only it has
+        the very scores that a target ranks. Any other model is held to the graph as read.
+        """
+        probed = probes.added(self.graph)
+        if self.target == "reference" or (probed is self.graph and not is_quantized(self.graph)):
+            return probed
+        return probes.added(passes.optimize(self.graph))
 
     def dumped(self, path: str | PathLike[str]) -> list[tuple[str, Graph]]:
         """The stages, each written to `path` as soon as it exists."""
@@ -99,7 +102,8 @@ class Job:
         machine = f"{toolchain.cores()} cores, {toolchain.machine()}"
         key = cache.key(self.graph.digest, self.target, repr(self.options), machine, _own_source())
         entry = cache.entry("build", key, fill)
-        return Executable(entry, self.graph, parts if self.target in targets.HARDWARE else None)
+        hardware = parts if self.target in targets.HARDWARE else None
+        return Executable(entry, self.graph, self.checked_graph, hardware)
 
     def _compile(self, graph: Graph) -> Build:
         target = targets.find(self.target)
@@ -112,15 +116,17 @@ class Job:
     def _files(
         self, graph: Graph, parts: Callable[[], Partition], notes: Mapping[str, Any]
     ) -> dict[str, bytes]:
+        probed = probes.added(graph)
         if self.target in targets.HARDWARE:
             build = hardware_build.compile(parts(), self.target, self.options)
         else:
-            build = self._compile(graph)
-        about = {"model": graph.name, "target": self.target, "tolerance": self.tolerance}
+            build = self._compile(probed)
+        tolerance = precision.tolerance(self.graph, build.report.get("precision", "f32"))
+        about = {"model": graph.name, "target": self.target, "tolerance": tolerance}
         about["rankings"] = [name for name, y in self.graph.outputs.items() if _is_ranking(y)]
         files = {**build.files, outline.PATH: json.dumps(outline.of(self.graph, graph)).encode()}
         build = replace(build, files=files, report={**about, **notes, **build.report})
-        inputs, outputs = hardware_build.signature(graph)
+        inputs, outputs = hardware_build.signature(probed)
         return folder.assemble(build, self.target, inputs, outputs, self.graph.features)
 
 

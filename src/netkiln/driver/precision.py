@@ -1,16 +1,17 @@
 """The relative error that the numerical contract allows a build, by its precision."""
 
-from collections.abc import Iterable
-from typing import Any
-
-from netkiln.ir import DType
+from netkiln.ir import Graph
 from netkiln.ir.types import is_float
+from netkiln.ops import Conv, MatMul
 
 FULL_PRECISION = 1e-4
 HALF_PRECISION = 2e-2
 
 
-def tolerance(dtypes: Iterable[DType], precision: Any) -> float:
-    """What a model that computes in `dtypes` is allowed, at a target's `precision` option."""
-    narrow = any(is_float(dtype) and dtype.itemsize < 4 for dtype in dtypes)
-    return HALF_PRECISION if narrow or precision not in (None, "f32") else FULL_PRECISION
+def tolerance(graph: Graph, precision: str = "f32") -> float:
+    """What `graph` is allowed, when a build has really computed its products in `precision`."""
+    nodes = [node for part in graph.nested() for node in part.nodes]
+    floats = [node for node in nodes if node.inputs and is_float(node.dtype)]
+    narrow = any(node.dtype.itemsize < 4 for node in floats)
+    lowered = precision != "f32" and any(isinstance(node.op, Conv | MatMul) for node in floats)
+    return HALF_PRECISION if narrow or lowered else FULL_PRECISION

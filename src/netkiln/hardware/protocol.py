@@ -17,10 +17,9 @@ class Core(Protocol):
     def run_many(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Run one or more samples, which lie along a leading axis, back to back."""
 
-    def check_files(
-        self, feed: Mapping[str, Array], outputs: Mapping[str, Array]
-    ) -> Mapping[str, bytes]:
-        """The files under `check/` by which `make check` runs one sample and knows its outputs."""
+    def check_files(self, tensors: Mapping[str, Array]) -> Mapping[str, bytes]:
+        """The files under `check/` for the samples along the leading axis of `tensors`, which are
+        the segment's inputs, outputs and probes."""
 
 
 @dataclass(frozen=True)

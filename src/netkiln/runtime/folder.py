@@ -21,6 +21,7 @@ from netkiln.ir.errors import BuildError
 from netkiln.ir.features import PLAIN, Features
 from netkiln.ir.files import staging
 from netkiln.runtime.build import Build
+from netkiln.runtime.probes import is_probe, without
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -48,9 +49,11 @@ class Manifest:
     files: Mapping[str, int | None]
     features: Features = PLAIN
     crcs: Mapping[str, int] = field(default_factory=dict)
+    probes: Mapping[str, TensorType] = field(default_factory=dict)
 
     def encode(self) -> bytes:
         signature = {"inputs": describe(self.inputs), "outputs": describe(self.outputs)}
+        signature |= {"probes": describe(self.probes)} if self.probes else {}
         fields = {"target": self.target, "signature": signature, "recipe": self.recipe}
         header = {"generator": "netkiln", "format_version": FORMAT_VERSION}
         features = {"features": self.features.encode()} if self.features else {}
@@ -96,7 +99,9 @@ def assemble(
 ) -> dict[str, bytes]:
     """Every file of the folder for `build`."""
     files = {**build.files, REPORT: _json(build.report).decode()}
-    manifest = Manifest(target, inputs, outputs, build.recipe, {}, features).including(files)
+    probes = {name: y for name, y in outputs.items() if is_probe(name)}
+    manifest = Manifest(target, inputs, without(outputs), build.recipe, {}, features, {}, probes)
+    manifest = manifest.including(files)
     return {name: _bytes(data) for name, data in files.items()} | {MANIFEST: manifest.encode()}
 
 
@@ -251,13 +256,13 @@ def _decode(fields: Mapping[str, Any], folder: Path) -> Manifest:
     for path in map(PurePosixPath, fields["files"]):
         if path.is_absolute() or ".." in path.parts:
             raise ValueError(f"it lists {path}, which is outside the build")
-    inputs, outputs = (
-        {row["name"]: _tensor_type(row) for row in fields["signature"][side]}
-        for side in ("inputs", "outputs")
+    inputs, outputs, probes = (
+        {row["name"]: _tensor_type(row) for row in ({"probes": []} | fields["signature"])[side]}
+        for side in ("inputs", "outputs", "probes")
     )
     files, features = dict(fields["files"]), Features.decode(fields.get("features", {}))
-    crcs = dict(fields.get("crcs", {}))
-    return Manifest(str(fields["target"]), inputs, outputs, fields["recipe"], files, features, crcs)
+    target, crcs = str(fields["target"]), dict(fields.get("crcs", {}))
+    return Manifest(target, inputs, outputs, fields["recipe"], files, features, crcs, probes)
 
 
 def _tensor_type(row: Mapping[str, Any]) -> TensorType:

@@ -5,7 +5,7 @@ model, so none of these counts as a difference.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,9 @@ from netkiln.ir.errors import ModelError
 from netkiln.ir.feeds import fits
 from netkiln.ir.types import is_float
 from netkiln.runtime import features
-from netkiln.verification import samples, tolerances
-from netkiln.verification.differences import Difference, Row
-from netkiln.verification.stages import Verification
+from netkiln.verification import samples
+from netkiln.verification.conditioning import Conditioning
+from netkiln.verification.results import Row, Tensors, Verification, compared
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,6 @@ class Comparison:
         ours, theirs = self.job.graph, self.original
         return theirs if _pictures(theirs) and not _pictures(ours) else ours
 
-    @property
-    def tolerance(self) -> float:
-        if self.job.graph.features.rounded or self.original.features.rounded:
-            return precision.HALF_PRECISION
-        return max(self.job.tolerance, replace(self.job, graph=self.original).tolerance)
-
     def run(
         self, feed: Mapping[str, Any] | None = None, tolerance: float | None = None
     ) -> Verification:
@@ -54,15 +48,19 @@ class Comparison:
             self.leader if feed else _sized_like(self.leader, follower, names), feed
         )
         carried = _carried(self.leader, follower, names, sample.feed)
-        ours, theirs = (
-            (sample.feed, samples.take(follower, carried).outputs)
-            if leads
-            else (carried, sample.outputs)
-        )
-        actual = self.job.build(self.job.stages()).runner.run(_completed(self.job.graph, ours))
-        allowed = self.tolerance if tolerance is None else tolerance
-        rows = _rows(_scores(self.job.graph, actual), _scores(self.original, theirs), allowed)
-        return Verification(tuple(rows), allowed)
+        theirs = samples.take(follower, carried) if leads else sample
+        ours = _completed(self.job.graph, sample.feed if leads else carried)
+        program = self.job.build(self.job.stages())
+        actual = _scores(self.job.graph, program.runner.run(ours))
+        rounded = self.job.graph.features.rounded or self.original.features.rounded
+        usual = max(program.report["tolerance"], precision.tolerance(self.original))
+        if tolerance is None:
+            tolerance = precision.HALF_PRECISION if rounded else usual
+        # Weights that a file stores in 16 bits are as noisy as operands that a target rounds.
+        noise = Conditioning(self.original, "f16" if rounded else program.precision)
+        margins = noise.margins(theirs.feed, theirs.outputs, tolerance)
+        rows = _rows(actual, _scores(self.original, theirs.outputs), tolerance, margins)
+        return Verification(tuple(rows), tolerance)
 
 
 def _pictures(graph: Graph) -> bool:
@@ -135,23 +133,21 @@ def _scores(graph: Graph, outputs: Mapping[str, Array]) -> dict[str, Array]:
     return {name: y for name, y in outputs.items() if name != label}
 
 
-def _distance(actual: Array, expected: Array, allowed: float) -> tolerances.Distance:
-    if actual.squeeze().shape == expected.squeeze().shape:
-        actual = actual.reshape(expected.shape)
-    common = np.float64 if is_float(actual.dtype) or is_float(expected.dtype) else np.int64
-    return tolerances.compare(actual.astype(common), expected.astype(common), allowed)
-
-
-def _rows(actual: Mapping[str, Array], expected: Mapping[str, Array], allowed: float) -> list[Row]:
+def _rows(actual: Tensors, expected: Tensors, tolerance: float, margins: Tensors) -> list[Row]:
     """Outputs of one name pair up, and then the closest of the rest."""
-    found = {(a, b): _distance(actual[a], expected[b], allowed) for a in actual for b in expected}
+
+    def row(a: str, b: str) -> Row:
+        ours, theirs = actual[a], expected[b]
+        ours = (
+            ours.reshape(theirs.shape) if ours.squeeze().shape == theirs.squeeze().shape else ours
+        )
+        common = np.float64 if is_float(ours.dtype) or is_float(theirs.dtype) else np.int64
+        got, want = {a: ours.astype(common)}, {a: theirs.astype(common)}
+        return compared(a if a == b else f"{a} = {b}", got, want, tolerance, {a: margins[b]})
+
+    found = {(a, b): row(a, b) for a in actual for b in expected}
     pairs: dict[str, str] = {}
     for a, b in sorted(found, key=lambda pair: (pair[0] != pair[1], found[pair].error)):
         if a not in pairs and b not in pairs.values():
             pairs[a] = b
-    rows = []
-    for a in (name for name in actual if name in pairs):
-        distance, stage = found[a, pairs[a]], a if a == pairs[a] else f"{a} = {pairs[a]}"
-        wrong = Difference(stage, a, "", distance.error, distance.detail)
-        rows.append(Row(stage, distance.error, None if distance.ok else wrong))
-    return rows
+    return [found[a, pairs[a]] for a in actual if a in pairs]

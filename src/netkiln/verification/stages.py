@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from netkiln import passes, reference
-from netkiln.driver import targets
+from netkiln import reference
+from netkiln.driver import precision, targets
 from netkiln.driver.executable import Executable
 from netkiln.driver.job import Job, pins_for
 from netkiln.driver.partition import partition
@@ -21,33 +21,13 @@ from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import as_array, check_names
 from netkiln.passes.orders import split_name
-from netkiln.passes.streamline import is_quantized
-from netkiln.runtime import progress
-from netkiln.runtime.build import Runner
-from netkiln.verification import samples, ties, tolerances, units
-from netkiln.verification.differences import Difference, Judge, Row, Tensors, compared, like
-from netkiln.verification.hidden_ties import guess_ties
+from netkiln.runtime import probes, progress
+from netkiln.verification import expected_values, samples, ties, units
+from netkiln.verification.oracle import Oracle
+from netkiln.verification.results import Row, Tensors, Verification
 
-
-@dataclass(frozen=True)
-class Verification:
-    """A row for each stage, in order, the target's last."""
-
-    rows: tuple[Row, ...]
-    tolerance: float
-    #: A quantised model's layers that stay in floating point, each with the reason.
-    float_layers: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def ok(self) -> bool:
-        return self.first_difference is None
-
-    @property
-    def first_difference(self) -> Difference | None:
-        return next((row.difference for row in self.rows if row.difference), None)
-
-    def __bool__(self) -> bool:
-        return self.ok
+#: The stages run in NumPy, so they get only the first few of the target's seeded samples.
+_SEEDED_FOR_STAGES = 4
 
 
 def verify(
@@ -61,7 +41,7 @@ def verify(
     dump_stages: str | PathLike[str] | None = None,
     **options: Any,
 ) -> Verification:
-    """Run every stage, then the target, on `feed` or a seeded sample. Options are `compile`'s.
+    """Run every stage, then the target, on `feed` or seeded samples. Options are `compile`'s.
 
     The outputs of each must agree with the reference executor on the model as read, but for
     rounding ties. `feed` is as for `run` or for `run_many`. `expected` holds what outputs, or any
@@ -70,29 +50,91 @@ def verify(
     job, feed = _job(model, target, Pins.of(shapes, values), options, feed)
     if expected is not None and feed is None:
         raise InputError("expected values need the inputs that they come from")
-    taken = [samples.take(job.graph, one) for one in _feeds(job.graph, feed)]
-    truth = Judge(job.graph, [s.feed for s in taken], [s.outputs for s in taken], job.tolerance)
-    wanted = None if expected is None else _by_sample(job.graph, expected, truth.feeds)
+    source, final = probes.added(job.graph), job.checked_graph()
+    feeds = None if feed is None else _feeds(job.graph, feed)
+    wanted = expected_values.by_sample(job.graph, expected, len(feeds)) if feeds else None
     stages = list(job.stages()) if dump_stages is None else job.dumped(dump_stages)
-    exposed = cache(lambda: dict(passes.stages(ties.exposing(job.graph))))
-
-    def inside(stage: str, graph: Graph, feed: Tensors) -> Tensors:
-        named = _in_model_order(reference.intermediates(graph, feed))
-        return named | reference.run(exposed()[stage], feed) if ties.decisions(job.graph) else named
-
-    rows = []
-    for name, graph in progress.over(stages[1:], "Checking the stages"):
-        outputs = [reference.run(graph, one) for one in truth.feeds]
-        rows.append(truth.row(name, outputs, partial(inside, name, graph)))
-    last = rows[-1], replace(truth, graph=graph, outputs=outputs)
     program = job.build(stages)
+    tolerance = program.report["tolerance"]
+    taken = [samples.take(final, x) for x in feeds] if feeds else samples.seeded(final, tolerance)
+    first = taken if feeds else taken[:_SEEDED_FOR_STAGES]
+    first = first if final is source else [samples.take(source, x.feed) for x in first]
+    as_read = Oracle(source, first, precision.tolerance(source))
+
+    rows = _stage_rows(job, as_read, stages)
+    # A target that is held to the last stage is only as right as that stage.
+    before = Row(target, 0, None) if final is source else rows[len(stages) - 2]
     if target in targets.HARDWARE:
-        rows += _unit_rows(job, graph, truth.feeds[0])
-    results = _run(program, truth.feeds)
-    rows.append(_target_row(job, results, truth, *last))
-    if wanted is not None:
-        rows.insert(0, _expected_row(truth, wanted, results))
-    return Verification(tuple(rows), job.tolerance, program.report.get("float_layers", {}))
+        rows += units.rows(partition(stages[-1][1], target), target, job.options, taken[0].feed)
+    results = program.run_probed([sample.feed for sample in taken])
+    oracle = Oracle(
+        final, taken, tolerance, tolerance, program.precision, is_final=final is not source
+    )
+    rows.append(_target_row(job, results, oracle, as_read, before))
+    if wanted:
+        rows.insert(0, expected_values.row(as_read, wanted, results))
+    return Verification(tuple(rows), tolerance, program.report.get("float_layers", {}))
+
+
+def _checked_stages(job: Job, stages: Sequence[tuple[str, Graph]]) -> dict[str, Graph]:
+    """The graphs that get a row before the target's, given those that `job.stages` made."""
+    return dict(stages[1:])
+
+
+def _stage_rows(job: Job, oracle: Oracle, stages: Sequence[tuple[str, Graph]]) -> list[Row]:
+    @cache
+    def exposed() -> dict[str, Graph]:
+        """The same stages, of the model with its decisions and probes as further outputs."""
+        wider = replace(job, graph=ties.exposing(oracle.graph))
+        return _checked_stages(wider, list(wider.stages()))
+
+    def row(stage: str, graph: Graph) -> Row:
+        def decided(feed: Tensors) -> Tensors:
+            return reference.run(exposed()[stage], feed)
+
+        def outputs(feed: Tensors) -> Tensors:
+            probed = {} if oracle.graph is job.graph else decided(feed)
+            return {k: y for k, y in probed.items() if probes.is_probe(k)} | reference.run(
+                graph, feed
+            )
+
+        def named(feed: Tensors) -> Tensors:
+            return _in_model_order(reference.intermediates(graph, feed))
+
+        return oracle.row(stage, [outputs(x.feed) for x in oracle.samples], decided, named)
+
+    graphs = list(_checked_stages(job, stages).items())
+    return [row(*stage) for stage in progress.over(graphs, "Checking the stages")]
+
+
+def _target_row(
+    job: Job, actual: Sequence[Tensors], oracle: Oracle, as_read: Oracle, before: Row
+) -> Row:
+    """The error and the ties are those against the model as read."""
+    host = Job.of(job.graph, "cpu", Pins(), {}) if job.target in targets.HARDWARE else job
+
+    @cache
+    def exposed(with_names: bool) -> Executable:
+        """A second build, which also gives its decisions, and perhaps every named tensor."""
+        graph = ties.exposing(oracle.graph)
+        if with_names:
+            graph = graph.with_outputs({k: x for k, x in graph.tensors.items() if x.inputs})
+        wider = replace(host, graph=graph)
+        return wider.build([("exposed", graph)] if oracle.is_final else wider.stages())
+
+    row = oracle.row(
+        job.target,
+        actual,
+        lambda feed: exposed(False).runner.run(feed),
+        lambda feed: exposed(True).runner.run(feed),
+    )
+    wrong = row.difference or (before.difference and replace(before.difference, stage=job.target))
+    count = sum(found.ties.values for found in (before, row) if found.ties)
+    outputs = [*map(probes.without, actual)]
+    effect = None if wrong else as_read.effect(count, outputs)
+    ill_conditioned = not wrong and (row.ill_conditioned or before.ill_conditioned)
+    error = as_read.error(outputs) if oracle.is_final else row.error
+    return Row(job.target, error, wrong, effect, ill_conditioned)
 
 
 def _job(
@@ -109,77 +151,8 @@ def _job(
             feed = {name: x for name, x in feed.items() if name not in need.inputs}
 
 
-def checked(stage: str, runner: Runner, sample: samples.Sample, allowed: float) -> Row:
-    """The outputs of a stored sample are flat."""
-    outputs = {name: y.reshape(-1) for name, y in runner.run(sample.feed).items()}
-    return compared(stage, outputs, sample.outputs, allowed)
-
-
-def _unit_rows(job: Job, graph: Graph, feed: Tensors) -> list[Row]:
-    rows = []
-    for unit, found in units.check(partition(graph, job.target), job.target, job.options, feed):
-        stage, node = f"unit {unit.name}", unit.node
-        wrong = Difference(stage, node.name or unit.name, node.label, found.error, found.detail)
-        rows.append(Row(stage, found.error, None if found.ok else wrong))
-    return rows
-
-
-def _target_row(job: Job, actual: Sequence[Tensors], truth: Judge, before: Row, last: Judge) -> Row:
-    """A quantised model's target is held to the last stage, whose integers it must repeat."""
-
-    @cache
-    def exposed() -> Executable:
-        computed = {name: node for name, node in last.graph.tensors.items() if node.inputs}
-        graph = last.graph.with_outputs(computed | ties.exposing(last.graph).outputs)
-        host = Job.of(graph, "cpu", Pins(), {}) if job.target in targets.HARDWARE else job
-        return replace(host, graph=graph).build([("exposed", graph)])
-
-    def inside(feed: Tensors) -> Tensors:
-        return exposed().runner.run(feed)
-
-    if job.target == "reference" or not is_quantized(job.graph):
-        return truth.row(job.target, actual, lambda feed: _in_model_order(inside(feed)))
-    row = last.row(job.target, actual, inside)
-    pairs = zip(actual, truth.outputs, strict=True)
-    error = max(compared(job.target, a, b, truth.allowed).error for a, b in pairs)
-    wrong = row.difference or (before.difference and replace(before.difference, stage=job.target))
-    count = sum(found.ties.values for found in (before, row) if found.ties)
-    return Row(job.target, error, wrong, None if wrong else truth.effect(count, actual))
-
-
-def _expected_row(truth: Judge, wanted: Sequence[Tensors], results: Sequence[Tensors]) -> Row:
-    """The user's values must be the model's as read, or else the program's own."""
-    error, count, explained = 0.0, 0, list(truth.outputs)
-    for i, (feed, given, result) in enumerate(zip(truth.feeds, wanted, results, strict=True)):
-        own = reference.intermediates(truth.graph, feed)
-        given = {name: like(y, own[name]) for name, y in given.items()}
-        row = compared("expected", own, given, truth.allowed)
-        error = max(error, row.error)
-        if row.ok or (
-            given.keys() <= result.keys() and compared("", result, given, truth.allowed).ok
-        ):
-            continue
-        wrong, found = truth.explain("expected", feed, given, given)
-        if wrong:
-            hidden = guess_ties(truth.graph, feed, given, truth.allowed)
-            if hidden is None:
-                return Row("expected", error, replace(wrong, detail=_reversed(wrong, own, given)))
-            found = hidden
-        count += found
-        explained[i] = {name: given.get(name, y) for name, y in explained[i].items()}
-    return Row("expected", error, None, truth.effect(count, explained))
-
-
-def _reversed(wrong: Difference, own: Tensors, given: Tensors) -> str:
-    """The difference in words in which the user's value is the right one."""
-    name = wrong.tensor
-    return tolerances.compare(own[name], given[name], 0).detail if name in given else wrong.detail
-
-
-def _feeds(graph: Graph, feed: Mapping[str, Any] | None) -> list[Mapping[str, Any] | None]:
+def _feeds(graph: Graph, feed: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Each sample's feed. There are several if every array has one axis more than its input."""
-    if feed is None:
-        return [None]
     check_names({name: node.type for name, node in graph.inputs.items()}, feed)
     arrays = {name: as_array(name, value) for name, value in feed.items()}
     if not arrays or any(x.ndim != graph.inputs[name].rank + 1 for name, x in arrays.items()):
@@ -187,33 +160,6 @@ def _feeds(graph: Graph, feed: Mapping[str, Any] | None) -> list[Mapping[str, An
     if len(counts := {len(x) for x in arrays.values()}) > 1 or 0 in counts:
         raise InputError(f"the inputs must hold one number of samples, not {sorted(counts)}")
     return [dict(zip(arrays, one, strict=True)) for one in zip(*arrays.values(), strict=True)]
-
-
-def _by_sample(
-    graph: Graph, expected: Mapping[str, Any], feeds: Sequence[Tensors]
-) -> list[Tensors]:
-    if not isinstance(expected, Mapping) or not expected:
-        raise InputError("expected values are a mapping from tensors' names to arrays")
-    arrays = {}
-    for name, value in expected.items():
-        if name not in graph.tensors:
-            outputs = ", ".join(map(repr, graph.outputs))
-            raise InputError(f"{graph.name} has no tensor named {name!r}; its outputs: {outputs}")
-        if (array := as_array(name, value)).dtype.kind in "OSU":
-            raise InputError(f"the expected {name!r} holds {array.dtype}, not numbers")
-        if len(feeds) > 1 and array.shape[:1] != (len(feeds),):
-            shape = list(array.shape)
-            raise InputError(f"the expected {name!r} is {shape}, for {len(feeds)} samples")
-        arrays[name] = array if len(feeds) > 1 else array[None]
-    return [{name: np.asarray(y[i]) for name, y in arrays.items()} for i in range(len(feeds))]
-
-
-def _run(program: Executable, feeds: Sequence[Tensors]) -> list[Tensors]:
-    """Hardware streams the samples back to back."""
-    if len(feeds) == 1 or program.manifest.target not in targets.HARDWARE:
-        return [program.runner.run(feed) for feed in feeds]
-    outputs = program.runner.run_many({k: np.stack([feed[k] for feed in feeds]) for k in feeds[0]})
-    return [{name: y[i] for name, y in outputs.items()} for i in range(len(feeds))]
 
 
 def _in_model_order(tensors: Tensors) -> dict[str, Array]:

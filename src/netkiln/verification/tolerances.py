@@ -12,7 +12,7 @@ from netkiln.ir.types import is_float
 class Distance(NamedTuple):
     """`error` is the worst element's, as a share of its own size plus the tensor's typical size.
 
-    `detail` describes the element that is furthest past its allowance.
+    `detail` describes the worst element that fails.
     """
 
     error: float
@@ -32,31 +32,38 @@ def sizes(x: Array) -> Array:
     return np.asarray(np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0) + typical_size(x))
 
 
+def allowance(x: Array, tolerance: float) -> Array:
+    """How far each element of a well-conditioned result may be from `x`."""
+    return tolerance * is_float(x.dtype) * sizes(x)
+
+
+def gaps(actual: Array, expected: Array) -> Array:
+    """How far apart the elements are. It is infinite where only one is NaN or an infinity."""
+    with np.errstate(all="ignore"):
+        got, want = actual.astype(np.float64), expected.astype(np.float64)
+        apart = np.nan_to_num(abs(got - want), nan=np.inf, posinf=np.inf)
+        equal = (actual == expected) | (np.isnan(got) & np.isnan(want))
+    # Integers that differ may be too large to differ as floats.
+    return np.where(equal, 0, apart if is_float(expected.dtype) else np.maximum(apart, 1))
+
+
 def compare(
     actual: Array, expected: Array, tolerance: float, margin: Array | float = 0.0
 ) -> Distance:
     """Judge each element by itself. A float may be off by `tolerance` of its `sizes`.
 
-    Integers must be equal, and so must the places of NaN and of each infinity. `margin` is a
-    further absolute allowance, for each element, where the model is ill-conditioned.
+    Integers must be equal, and so must the places of NaN and of each infinity. Where a model is
+    ill-conditioned, an element may instead be off by its `margin`.
     """
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         found, wanted = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
         return Distance(math.inf, False, f"is {found}, but should be {wanted}")
-    got, want = actual.astype(np.float64), expected.astype(np.float64)
-    unequal = (actual != expected) & ~(np.isnan(got) & np.isnan(want))
-    if not unequal.any():
+    if not (apart := gaps(actual, expected)).any():
         return Distance(0.0, True)
     scale = sizes(expected)
+    wrong = apart > np.maximum(tolerance * is_float(expected.dtype) * scale, margin)
     with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(abs(got - want), nan=np.inf, posinf=np.inf)
-        if is_float(expected.dtype):
-            allowed = np.maximum(tolerance * scale, margin)
-        else:  # Large integers may be equal as floats.
-            gaps, allowed = np.maximum(gaps, 1), np.asarray(margin)
-        errors = np.where(unequal, gaps / scale, 0)
-    wrong = unequal & (gaps > allowed)
-    worst = np.where(wrong if wrong.any() else unequal, errors, -1).argmax()
-    at = np.unravel_index(worst, expected.shape)
+        errors = np.where(apart > 0, apart / scale, 0)
+    at = np.unravel_index(np.where(wrong | ~wrong.any(), errors, -1).argmax(), apart.shape)
     detail = f"is {actual[at]!s} at {[int(i) for i in at]}, but should be {expected[at]!s}"
     return Distance(float(errors.max()), not wrong.any(), detail)

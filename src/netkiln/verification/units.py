@@ -6,15 +6,13 @@ from typing import Any
 from netkiln import reference
 from netkiln.driver import hardware_build, targets
 from netkiln.driver.partition import Partition
-from netkiln.hardware.protocol import UnitRun
 from netkiln.ir import Array
 from netkiln.verification import tolerances
+from netkiln.verification.results import Difference, Row
 
 
-def check(
-    parts: Partition, name: str, options: Any, feed: Mapping[str, Array]
-) -> Iterator[tuple[UnitRun, tolerances.Distance]]:
-    """Each unit that the target can run alone, and how it differs in its values or its cycles."""
+def rows(parts: Partition, name: str, options: Any, feed: Mapping[str, Array]) -> Iterator[Row]:
+    """A row for each unit that the target can run alone, on its values and its cycles."""
     target = targets.find(name)
     if not hasattr(target, "run_units"):
         return
@@ -28,4 +26,6 @@ def check(
             if found.ok and abs(unit.measured_cycles - unit.predicted_cycles) > unit.slack:
                 counts = f"{unit.measured_cycles:,} cycles, but {unit.predicted_cycles:,}"
                 found = tolerances.Distance(0.0, False, f"takes {counts} were predicted")
-            yield unit, found
+            stage, node = f"unit {unit.name}", unit.node
+            wrong = Difference(stage, node.name or unit.name, node.label, found.error, found.detail)
+            yield Row(stage, found.error, None if found.ok else wrong)

@@ -1,72 +1,221 @@
-"""The stored sample that `make check` runs.
+"""Check vectors: the stored samples that `make check` runs, with the reference's results.
 
-Little-endian: an int64 for each open size, in the order that the inputs bring them in; then for
-each input and each output an int64 count of bytes, and the bytes in C order.
+The file is little-endian, and holds one sample after another. A *block* is an int64 count of bytes,
+and then those bytes. A sample is:
+
+1. An int64 for each open size, in the order that the inputs bring them in.
+2. A block for each input, in C order. One that is shorter than its tensor repeats.
+3. A block for each output and then each probe. Of a large one, it holds only every nth element.
+4. For each of those again, its `Limits`, and a block of its elements' margins as float32, which is
+   empty where the model is well-conditioned.
+
+The first release wrote one sample, and ended it after its outputs.
 """
 
 import io
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from math import gcd
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from netkiln import reference
-from netkiln.driver import hardware_build
+from netkiln.driver import hardware_build, precision, targets
+from netkiln.driver.executable import Executable
 from netkiln.driver.hardware_runner import HardwareRunner
 from netkiln.driver.partition import Partition
-from netkiln.ir import Array, TensorType, dims
-from netkiln.ir.errors import BuildError
+from netkiln.ir import Array, Graph, dims
+from netkiln.ir.errors import BuildError, InputError
 from netkiln.ir.feeds import match_shapes
+from netkiln.ir.types import is_float
+from netkiln.runtime import probes
+from netkiln.verification import samples, ties, tolerances
+from netkiln.verification.conditioning import Conditioning
+from netkiln.verification.results import Row, Tensors, compared
 from netkiln.verification.samples import Sample
 
 PATH = "check/vectors.bin"
 
+#: A sample keeps about this many elements of its outputs, and of each at least the second number.
+_KEPT, _LEAST_KEPT = 1 << 17, 1 << 12
+#: A model is large if it has no more samples than this, and accurate if it is this many times
+#: nearer than the tolerance.
+_FEW_SAMPLES, _HEADROOM = 4, 2
+#: With ties, `make check` allows this many times the change that noise makes, in size and extent.
+_TIE_FACTOR = 2
 
-def encode(inputs: Mapping[str, TensorType], sample: Sample) -> bytes:
-    sizes = match_shapes(inputs, {name: x.shape for name, x in sample.feed.items()})
-    parts = [size.to_bytes(8, "little") for size in sizes.values()]
-    for array in (*sample.feed.values(), *sample.outputs.values()):
-        parts += array.nbytes.to_bytes(8, "little"), array.tobytes()
+
+class Limits(NamedTuple):
+    """Every `stride`th element is stored, and at most `most_by_margin` may need their margins."""
+
+    stride: int
+    most_by_margin: int
+    tolerance: float
+    typical_size: float
+
+
+_LIMITS = struct.Struct("<qqdd")
+
+
+class Vector(NamedTuple):
+    """A stored sample. Its `outputs` and their `margins` are flat."""
+
+    feed: Tensors
+    outputs: Tensors
+    margins: Tensors
+    limits: Mapping[str, Limits]
+
+
+class _Judged(NamedTuple):
+    sample: Sample
+    margins: Tensors
+    has_ties: bool = False
+
+
+def files(built: Executable, feed: Mapping[str, Any] | None) -> dict[str, bytes]:
+    """The files under `check/` of a build that was just compiled: `feed`, then seeded samples."""
+    assert built.checked_graph is not None
+    graph, tolerance = built.checked_graph(), built.report["tolerance"]
+    taken = [] if feed is None else [samples.take(graph, feed)]
+    with suppress(*[InputError] * len(taken)):
+        taken += samples.seeded(graph, tolerance)
+    # Noisy runs would make a large model slow to save. It does without if it is clearly accurate.
+    is_large = len(taken) <= _FEW_SAMPLES and built.manifest.target in targets.ON_THE_CPU
+    is_accurate = (
+        is_large
+        and not ties.decisions(graph)
+        and all(
+            compared("", built.probed.run(x.feed), x.outputs, tolerance / _HEADROOM).ok
+            for x in taken
+        )
+    )
+    judged = (
+        [_Judged(x, {}) for x in taken]
+        if is_accurate
+        else _with_margins(graph, taken, built.precision)
+    )
+    made = {PATH: _encode(graph, judged, tolerance)}
+    if built.parts and isinstance(built.probed, HardwareRunner):
+        made |= _segment_files(built.probed, built.parts(), [sample.feed for sample in taken])
+    return made
+
+
+def _segment_files(
+    runner: HardwareRunner, parts: Partition, feeds: Sequence[Tensors]
+) -> dict[str, bytes]:
+    """What each segment gets, and should give, when the model gets `feeds`."""
+    known = [dict(feed) for feed in feeds]
+    made: dict[str, bytes] = {}
+    for i, segment in enumerate(parts.segments):
+        graph = probes.added(segment.graph, is_segment=True)
+        given = [{name: tensors[name] for name in graph.inputs} for tensors in known]
+        taken = [Sample(feed, reference.run(graph, feed)) for feed in given]
+        for tensors, sample in zip(known, taken, strict=True):
+            tensors |= sample.outputs
+        own: Mapping[str, bytes]
+        if segment.on_host:
+            own = {PATH: _encode(graph, _with_margins(graph, taken), precision.tolerance(graph))}
+        else:
+            names = [*graph.inputs, *graph.outputs]
+            own = runner.cores[i].check_files({k: np.stack([x[k] for x in known]) for k in names})
+        made |= {runner.steps[i]["folder"] + path: data for path, data in own.items()}
+    return made
+
+
+def _encode(graph: Graph, judged: Iterable[_Judged], tolerance: float) -> bytes:
+    inputs, _ = hardware_build.signature(graph)
+    kept, parts = max(_KEPT // len(graph.outputs), _LEAST_KEPT), list[bytes]()
+
+    def block(array: Array) -> bytes:
+        return array.nbytes.to_bytes(8, "little") + array.tobytes()
+
+    for sample, margins, has_ties in judged:
+        sizes = match_shapes(inputs, {name: x.shape for name, x in sample.feed.items()})
+        parts += (size.to_bytes(8, "little") for size in sizes.values())
+        parts += (block(_period(x.reshape(-1))) for x in sample.feed.values())
+        limits: list[bytes] = []
+        for name, y in sample.outputs.items():
+            # A stride that shares no factor with any axis visits every position along each.
+            stride = next(n for n in count(y.size // kept + 1) if gcd(n, y.size) == 1)
+            values, margin = (np.ravel(x)[::stride] for x in (y, margins.get(name, 0)))
+            most = int(np.count_nonzero(margin > tolerances.allowance(values, tolerance)))
+            if has_ties:
+                margin = np.full(values.size, _TIE_FACTOR * margin.max(initial=0))
+            most = _TIE_FACTOR * most if has_ties else values.size * bool(most)
+            parts.append(block(values))
+            limits.append(_LIMITS.pack(stride, most, tolerance, tolerances.typical_size(values)))
+            limits.append(block(np.asarray(margin if most else (), np.float32)))
+        parts += limits
     return b"".join(parts)
 
 
-def decode(
-    inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType], data: bytes
-) -> Sample:
-    """The outputs come back flat, since the file does not hold their shapes."""
-    stream = io.BytesIO(data)
+def _period(x: Array) -> Array:
+    head = x[: samples.PERIOD]
+    return head if np.resize(head, x.size).tobytes() == x.tobytes() else x
+
+
+def _with_margins(graph: Graph, taken: Sequence[Sample], used: str = "f32") -> Iterator[_Judged]:
+    """`make check` cannot see which way a tie fell. So a sample in which noise changes a decision
+    is left out, unless it is the first."""
+    exposed, tolerance = ties.exposing(graph), precision.tolerance(graph, used)
+    conditioning = Conditioning(exposed, used, is_final=True)
+    decisions = conditioning.reached - graph.outputs.keys()
+    for number, sample in enumerate(taken):
+        exact = reference.run(exposed, sample.feed) if decisions else sample.outputs
+        margins = conditioning.margins(sample.feed, exact, tolerance)
+        has_ties = any(margins[key].any() for key in decisions)
+        if number == 0 or not has_ties:
+            yield _Judged(sample, margins, has_ties)
+
+
+def decode(built: Executable, data: bytes) -> list[Vector]:
+    stream, manifest, found = io.BytesIO(data), built.manifest, list[Vector]()
+    symbols = (dims.as_symbol(dim) for x in manifest.inputs.values() for dim in x.shape)
+    names = dict.fromkeys(symbol.name for symbol in symbols if symbol)
 
     def number() -> int:
-        return int.from_bytes(stream.read(8), "little")
+        return int(struct.unpack("<q", stream.read(8))[0])
 
-    def flat(wanted: TensorType) -> Array:
-        return np.frombuffer(stream.read(number()), wanted.dtype).copy()
+    def block(dtype: Any) -> Array:
+        size = number()
+        return np.frombuffer(stream.read(size), dtype, size // np.dtype(dtype).itemsize)
 
-    symbols = (dims.as_symbol(dim) for wanted in inputs.values() for dim in wanted.shape)
-    sizes = {name: number() for name in dict.fromkeys(s.name for s in symbols if s)}
     try:
-        feed = {
-            name: flat(x).reshape(dims.static(dims.substitute(dim, sizes) for dim in x.shape))
-            for name, x in inputs.items()
-        }
-        return Sample(feed, {name: flat(y) for name, y in outputs.items()})
-    except (ValueError, OverflowError) as error:
+        while not found or stream.tell() < len(data):
+            sizes, feed, margins, limits = {name: number() for name in names}, {}, {}, {}
+            for name, x in manifest.inputs.items():
+                shape = dims.static(dims.substitute(dim, sizes) for dim in x.shape)
+                feed[name] = np.resize(block(x.dtype), shape)
+            outputs = {
+                k: block(y.dtype) for k, y in {**manifest.outputs, **manifest.probes}.items()
+            }
+            for name, y in outputs.items():
+                if not found and stream.tell() == len(data):
+                    # The first release's own rule was a share of the largest value.
+                    largest = np.max(abs(y), where=np.isfinite(y), initial=0) * is_float(y.dtype)
+                    limits[name] = Limits(1, y.size, built.report["tolerance"], 0)
+                    margins[name] = limits[name].tolerance * largest.astype(np.float64)
+                    continue
+                limits[name] = Limits(*_LIMITS.unpack(stream.read(_LIMITS.size)))
+                margins[name] = np.resize(block(np.float32), y.size)
+            found.append(Vector(feed, outputs, margins, limits))
+    except (ValueError, OverflowError, MemoryError, struct.error) as error:
         raise BuildError(f"{PATH} is damaged: {error}") from None
+    return found
 
 
-def segment_files(
-    runner: HardwareRunner, parts: Partition, feed: Mapping[str, Array]
-) -> dict[str, bytes]:
-    """For `make check`: what each segment gets, and should give, when the model gets `feed`."""
-    tensors = dict(feed)
-    files: dict[str, bytes] = {}
-    for i, segment in enumerate(parts.segments):
-        given = {name: tensors[name] for name in segment.graph.inputs}
-        tensors |= (made := reference.run(segment.graph, given))
-        own: Mapping[str, bytes]
-        if segment.on_host:
-            inputs, _ = hardware_build.signature(segment.graph)
-            own = {PATH: encode(inputs, Sample(given, made))}
-        else:
-            own = runner.cores[i].check_files(given, made)
-        files |= {runner.steps[i]["folder"] + path: data for path, data in own.items()}
-    return files
+def check(stage: str, built: Executable, stored: Sequence[Vector]) -> Row:
+    """Run the vectors as `make check` does."""
+    rows, tolerance = [], built.report["tolerance"]
+    for vector, outputs in zip(stored, built.run_probed([x.feed for x in stored]), strict=True):
+        for name, y in vector.outputs.items():
+            limits, margins = vector.limits[name], vector.margins
+            actual = outputs[name].reshape(-1)[:: limits.stride]
+            if margins[name].any() and actual.shape == y.shape:
+                far = tolerances.gaps(actual, y) > tolerances.allowance(y, tolerance)
+                margins = margins if np.count_nonzero(far) <= limits.most_by_margin else {}
+            rows.append(compared(stage, {name: actual}, {name: y}, tolerance, margins))
+    return max(rows, key=lambda row: (not row.ok, row.error))

@@ -57,11 +57,16 @@ def test_make_check_passes(built, name):
     assert "ok y" in make(built / name, "check", STRICT)
 
 
+def with_last_output(data, value):
+    """After it come 32 bytes of limits, and an empty block of margins."""
+    return data[:-44] + np.float32(value).tobytes() + data[-40:]
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda data: data[:-4] + np.float32(9).tobytes(), "FAILED y"),
-        (lambda data: data[:-4] + np.float32("nan").tobytes(), "1 values differ"),
+        (lambda data: with_last_output(data, 9), "FAILED y"),
+        (lambda data: with_last_output(data, np.nan), "1 values are wrong"),
         (lambda data: data[:-1], "cut short"),
         (lambda data: data[8:], "do not fit"),
     ],
@@ -167,7 +172,7 @@ def test_scalars_empty_tensors_narrow_types_and_names_that_look_alike(tmp_path):
     inputs = {name: build.placeholder(name, *described) for name, described in types.items()}
     outputs = {f"{name}!": build.cast(x, "bfloat16") for name, x in inputs.items()}
     folder = saved(Graph(inputs, outputs | {"same": inputs["A/B"]}), tmp_path / "build")
-    assert make(folder, "check", STRICT).count("largest error 0,") == 5
+    assert make(folder, "check", STRICT).count("largest error 0 ") == 5
 
 
 def test_sizes_that_would_overflow_are_refused():

@@ -51,7 +51,7 @@ def test_the_rtl_is_clean_and_has_finns_ports_and_packing(build):
         "m_axis_0_tvalid",
     ):
         assert f"logic {port}" in top
-    beats = np.frombuffer((build / "check/s_axis_0.bin").read_bytes(), np.uint8).reshape(3, 3)
+    beats = np.frombuffer((build / "check/s_axis_0.bin").read_bytes(), np.uint8, 9).reshape(3, 3)
     np.testing.assert_array_equal(packing.unpack(beats, 5, 4, True).ravel(), 4 * SAMPLES[0, 0])
 
 

@@ -63,17 +63,10 @@ class Core:
             }
         return {x.name: x.unpack(part) for x, part in zip(self._outputs, data, strict=True)}
 
-    def check_files(
-        self, feed: Mapping[str, Array], outputs: Mapping[str, Array]
-    ) -> Mapping[str, bytes]:
-        mask = {x.name: np.full((1, *x.shape), -1) for x in self._outputs}
-        given, wanted = (
-            {k: np.asarray(x)[None] for k, x in side.items()} for side in (feed, outputs)
-        )
-        return {
-            INPUTS: _packed(self._inputs, given).tobytes(),
-            EXPECTED: b"".join(_packed(self._outputs, x).tobytes() for x in (wanted, mask)),
-        }
+    def check_files(self, tensors: Mapping[str, Array]) -> Mapping[str, bytes]:
+        mask = {x.name: np.full(tensors[x.name].shape, -1) for x in self._outputs}
+        expected = np.concatenate([_packed(self._outputs, x) for x in (tensors, mask)], 1)
+        return {INPUTS: _packed(self._inputs, tensors).tobytes(), EXPECTED: expected.tobytes()}
 
     def _simulate(self, *files: str) -> str:
         recipe = self._recipe

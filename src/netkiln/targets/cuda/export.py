@@ -49,7 +49,6 @@ def export(
         "Makefile.j2",
         name=model.name,
         arch=options.arch,
-        tolerance="" if options.precision == "f32" else "2e-2",
         flags=shlex.join([*_FLAGS, "-Xcompiler", "-fPIC"]),
         headers=[path for path in files if path.endswith((".h", ".cuh"))],
         sources=[*own, "nk_runtime.cu", *interface.SOURCES],

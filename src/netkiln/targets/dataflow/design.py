@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir import Node
+from netkiln.runtime import probes
 from netkiln.targets.dataflow import costs, interconnect, timing
 from netkiln.targets.dataflow.layers import Fold, Layer, pools
 from netkiln.targets.dataflow.lowering import Network, origin
@@ -72,6 +73,15 @@ class Design:
     @property
     def latency(self) -> int:
         return max(prediction.latency for prediction in self.predictions)
+
+    @property
+    def probes(self) -> list[Port]:
+        """The scores that enter each top-k unit, which only the testbench reads."""
+        owners = ((x.owner, x) for x in self.instances if x.owner and x.module == "nk_top_k")
+        return [
+            Port(f"probe_{i}", probes.name_of(layer.node), layer.inputs[0], unit.inputs[0])
+            for i, (layer, unit) in enumerate(owners)
+        ]
 
     @property
     def resources(self) -> Resources:

@@ -32,6 +32,7 @@ def build(design: Design, options: Options) -> Build:
             "top": top.BENCH,
             "sources": list(top.BENCH_SOURCES),
             "flags": list(top.BENCH_FLAGS),
+            "probes": [_port(y) for y in design.probes],
             "interval": design.interval,
             "trace": options.trace,
             "stall": options.stall,

@@ -46,6 +46,7 @@ class Simulation:
 
     def __init__(self, folder: Path, recipe: Mapping[str, Any]) -> None:
         self._folder, self._bench, self._streams = folder, recipe["bench"], recipe["streams"]
+        self._probes = self._bench.get("probes", [])
         self.measured: dict[str, Any] = {}
         self._simulators: dict[str, verilator.Simulator] = {}
 
@@ -96,7 +97,7 @@ class Simulation:
                 raise _explained(error) from None
             values = {
                 y["name"]: _decoded(y, (scratch / f"{y['port']}.hex").read_text())[:samples]
-                for y in outputs
+                for y in (*outputs, *self._probes)
             }
         cycles = defaultdict(list)
         for port, cycle in re.findall(r"^(\w+) (?:starts|ends) (\d+)$", printed, re.M):
@@ -104,15 +105,10 @@ class Simulation:
         starts = {x["name"]: cycles[x["port"]][0] for x in inputs}
         return Run(values, starts, {y["name"]: cycles[y["port"]] for y in outputs})
 
-    def check_files(
-        self, feed: Mapping[str, Array], outputs: Mapping[str, Array]
-    ) -> dict[str, bytes]:
-        sides = (self._streams["inputs"], feed), (self._streams["outputs"], outputs)
-        return {
-            f"check/{x['port']}.bin": _encoded(x, arrays[x["name"]])
-            for ports, arrays in sides
-            for x in ports
-        }
+    def check_files(self, tensors: Mapping[str, Array]) -> dict[str, bytes]:
+        ports = [*self._streams["inputs"], *self._streams["outputs"], *self._probes]
+        files = {f"check/{x['port']}.bin": _encoded(x, tensors[x["name"]]) for x in ports}
+        return files | {"check/frames.txt": b"%d\n" % len(tensors[ports[0]["name"]])}
 
 
 def _beat_bytes(port: Mapping[str, Any]) -> int:

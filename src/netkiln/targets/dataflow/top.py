@@ -77,7 +77,7 @@ def files(design: Design) -> dict[str, str | bytes]:
     made |= library.files(__package__, {f"{TOP}.sv": top})
     made["sim/testbench.sv"] = render(__package__, "sim/testbench.sv.j2", **values)
     made |= {name: source(__package__, name) for name in BENCH_SOURCES if name not in made}
-    check = ["$(SIMULATE) +folder=../check +check"]
+    check = ["$(SIMULATE) +folder=../check +check +frames=$$(cat ../check/frames.txt)"]
     return made | verilator.makefile(BENCH, BENCH_SOURCES, check, BENCH_FLAGS)
 
 

@@ -5,14 +5,14 @@
  *   --image OFFSET FILE   contents of DRAM
  *   --input OFFSET BYTES  a part of DRAM that each sample fills, from the file of --inputs
  *   --output OFFSET BYTES a part of DRAM that goes to the file of --outputs after each sample
- *   --expect FILE         what one sample's outputs must be, then a mask of the bits that count
+ *   --expect FILE         for each sample, what its outputs must be and then a mask of the bits that count
  *   --mark STORES         print the cycle at which this many store instructions have finished
  *   --latency CYCLES      from a read's address to its data, and from a write's data to its answer
  *   --limit CYCLES        give up after this long
  *   --stalls PERCENT      how often each AXI channel stalls, at random (RTL only)
  *   --trace FILE          write a waveform (RTL only)
  *
- * Each sample prints one line of JSON. Only the RTL counts cycles.
+ * Without --expect, each sample prints one line of JSON. Only the RTL counts cycles.
  */
 #ifndef NK_HARNESS_H
 #define NK_HARNESS_H
@@ -70,19 +70,16 @@ static uint8_t *dram_at(const job_t *job, int64_t offset, int64_t bytes) {
     return job->dram + offset;
 }
 
-static void compare(const job_t *job, const span_t *outputs, int count, const char *path) {
+static void compare(const job_t *job, const span_t *outputs, int count, FILE *file) {
     int64_t total = 0, wrong = 0, at = 0;
     for (int i = 0; i < count; i++) total += outputs[i].bytes;
     uint8_t *wanted = (uint8_t *)allocate(total, 2);
-    FILE *file = open_file(path, "rb");
-    if ((int64_t)fread(wanted, 1, 2 * total + 1, file) != 2 * total) fail("%s is damaged", path);
-    fclose(file);
+    if ((int64_t)fread(wanted, 2, total, file) != total) fail("the expected outputs are cut short");
     for (int i = 0; i < count; i++)
         for (int64_t j = 0; j < outputs[i].bytes; j++, at++)
             wrong += ((job->dram[outputs[i].offset + j] ^ wanted[at]) & wanted[total + at]) != 0;
-    if (wrong) fail("FAILED: %" PRId64 " bytes of the outputs differ from %s", wrong, path);
+    if (wrong) fail("FAILED: %" PRId64 " bytes of the outputs differ from the reference", wrong);
     free(wanted);
-    puts("ok: the outputs equal the reference");
 }
 
 static int harness(int argc, char **argv) {
@@ -90,8 +87,7 @@ static int harness(int argc, char **argv) {
     counts_t counts = {0, 0, 0, (int64_t *)allocate(argc, sizeof(int64_t))};
     span_t *inputs = (span_t *)allocate(2 * argc, sizeof(span_t)), *outputs = inputs + argc;
     int input_count = 0, output_count = 0;
-    FILE *source = NULL, *sink = NULL;
-    const char *expect = NULL;
+    FILE *source = NULL, *sink = NULL, *expect = NULL;
 
     for (int i = 1; i < argc; i += 2) {
         const char *flag = argv[i];
@@ -117,7 +113,7 @@ static int harness(int argc, char **argv) {
         else if (!strcmp(flag, "--stalls")) job.stalls = span.offset;
         else if (!strcmp(flag, "--mark")) job.marks[job.mark_count++] = span.offset;
         else if (!strcmp(flag, "--trace")) job.trace = text;
-        else if (!strcmp(flag, "--expect")) expect = text;
+        else if (!strcmp(flag, "--expect")) expect = open_file(text, "rb");
         else if (!strcmp(flag, "--inputs")) source = open_file(text, "rb");
         else if (!strcmp(flag, "--outputs")) sink = open_file(text, "wb");
         else fail("there is no flag %s; see sim/harness.h", flag);
@@ -131,6 +127,10 @@ static int harness(int argc, char **argv) {
                 fail("the inputs end within a sample");
         counts.read_bytes = counts.written_bytes = 0;
         simulate(&job, &counts);
+        if (expect) {
+            compare(&job, outputs, output_count, expect);
+            continue;
+        }
         printf("{\"cycles\": %" PRId64 ", \"read_bytes\": %" PRId64 ", \"written_bytes\": %" PRId64
                ", \"marks\": [", counts.cycles, counts.read_bytes, counts.written_bytes);
         for (int i = 0; i < job.mark_count; i++) printf("%s%" PRId64, i ? ", " : "", counts.marked[i]);
@@ -138,8 +138,8 @@ static int harness(int argc, char **argv) {
         for (int i = 0; sink && i < output_count; i++)
             if (!fwrite(job.dram + outputs[i].offset, (size_t)outputs[i].bytes, 1, sink))
                 fail("cannot write the outputs");
-        if (expect) compare(&job, outputs, output_count, expect);
     } while ((next = fgetc(source)) != EOF && ungetc(next, source) != EOF);
+    if (expect) puts("ok: the outputs equal the reference");
     if (sink && fclose(sink)) fail("cannot write the outputs");
     return 0;
 }

@@ -164,6 +164,7 @@ int run(const nk_call *call, const Resident &resident, Lane &lane, cudaStream_t 
     bool waits = NK_CHECKS || !callers_stream;
     for (int i = 0; i < TENSORS; i++) {
         given[i] = i < NK_INPUTS ? (void *)call->inputs[i] : call->outputs[i - NK_INPUTS];
+        if (!given[i]) bytes[i] = 0; /* A probe that nobody asks for stays in the workspace. */
         NK_TRY(locate(bytes[i] ? given[i] : nullptr, resident.device, where[i]));
         copied += where[i].usable ? 0 : padded(bytes[i]);
         waits |= where[i].on_host && bytes[i];
@@ -182,7 +183,7 @@ int run(const nk_call *call, const Resident &resident, Lane &lane, cudaStream_t 
     arguments.workspace = workspace.usable ? call->workspace : lane.workspace.data;
     char *next = lane.copies.data;
     for (int i = 0; i < TENSORS; i++) {
-        arguments.tensors[i] = where[i].usable ? given[i] : next;
+        arguments.tensors[i] = where[i].usable || !given[i] ? given[i] : next;
         if (where[i].usable || !bytes[i]) continue;
         if (i < NK_INPUTS)
             NK_TRY(NK_CUDA(cudaMemcpyAsync, next, given[i], bytes[i], cudaMemcpyDefault, stream));

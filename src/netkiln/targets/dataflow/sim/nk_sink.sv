@@ -3,7 +3,9 @@
 module nk_sink #(
     parameter     NAME  = "",
     parameter int WIDTH = 8,
-    parameter int BEATS = 1    // In a frame
+    parameter int BEATS = 1,   // In a frame
+    // In a stream inside the design, the lanes past a pixel's last channel hold no value.
+    parameter int LANES = 1, CHANNELS = 1, BITS = WIDTH
 ) (
     input  logic             clk,
     input  logic             rst_n,
@@ -18,6 +20,8 @@ module nk_sink #(
     input  logic             tvalid,
     output logic             tready
 );
+  localparam int PIXEL_BEATS = (CHANNELS + LANES - 1) / LANES;
+
   int file = 0, frame = 0, beat = 0;
   logic record, waiting = 1'b0;
   logic [31:0] random;
@@ -48,13 +52,15 @@ module nk_sink #(
         for (int i = 0; i < WIDTH / 8; i++)
           if (record) $fwrite(file, "%02x", tdata[8*i+:8]);
           else expected[8*i+:8] = 8'($fgetc(file));
+        for (int i = 0; i < LANES * BITS; i++)
+          if (beat % PIXEL_BEATS * LANES + i / BITS >= CHANNELS) expected[i] = tdata[i];
         if (!record && tdata !== expected) begin
           $display("%0s differs from its file in beat %0d of frame %0d", NAME, beat, frame);
           wrong <= 1'b1;
         end
         beat <= beat == BEATS - 1 ? 0 : beat + 1;
         if (beat == BEATS - 1) begin
-          $display("%0s ends %0d", NAME, cycle);
+          if (record || frame == 0) $display("%0s ends %0d", NAME, cycle);
           frame <= frame + 1;
           if (record) $fflush(file);
         end

@@ -15,8 +15,8 @@ from netkiln.ir import Array, Graph, Node
 from netkiln.passes.streamline import is_quantizer
 from netkiln.verification import ties, tolerances
 
-#: Only values within this share of a tie's width are tried: a few of float32's last places.
-_NEAREST = 0.01
+#: Only values this near to a step are tried, as a share of their sizes: a few of the last places.
+_NEAREST = 2e-6
 #: A search ends after this many runs, or once its runs have computed this many elements.
 _MAX_RUNS = 1000
 _MAX_ELEMENTS = 1 << 27
@@ -37,18 +37,23 @@ class _Run:
     error: float
     agrees: bool
 
-    def candidates(self) -> Iterator[_Flip]:
-        for node, own in self.values.items():
-            if is_quantizer(node):
-                for other in ties.around(node, ties.operands_of(node, self.values), _NEAREST):
-                    places = np.flatnonzero(other != own).tolist()
-                    yield from (_Flip(node, i, int(other.flat[i])) for i in places)
+    def candidates(self, operands: Mapping[Node, Node]) -> Iterator[_Flip]:
+        for quantizer, operand in operands.items():
+            x = self.values[operand]
+            for other in ties.around(quantizer, x, _NEAREST * tolerances.sizes(x)):
+                places = np.flatnonzero(other != self.values[quantizer]).tolist()
+                yield from (_Flip(quantizer, i, int(other.flat[i])) for i in places)
 
 
-def guess_ties(
-    graph: Graph, feed: Mapping[str, Array], wanted: Mapping[str, Array], allowed: float
+def count_ties(
+    graph: Graph, feed: Mapping[str, Array], wanted: Mapping[str, Array], tolerance: float
 ) -> int | None:
     """How many ties must fall the other way for `graph` to give `wanted`. None if none do."""
+    operands = {node: ties.operand(node) for node in graph.nodes if is_quantizer(node)}
+    if not operands:
+        return None
+    extra = {f"{i}{ties.OPERAND}": x for i, x in enumerate(operands.values())}
+    graph = graph.with_outputs(graph.outputs | extra)
 
     def run(flips: tuple[_Flip, ...]) -> _Run:
         values = {}
@@ -59,17 +64,15 @@ def guess_ties(
                     value.flat[flip.place] = flip.level  # The trace goes on from this very array.
         pairs = [(values[graph.tensors[name]], y) for name, y in wanted.items()]
         gaps = (abs(a.astype(np.float64) - b).sum() for a, b in pairs if a.shape == b.shape)
-        agrees = all(tolerances.compare(a, b, allowed).ok for a, b in pairs)
+        agrees = all(tolerances.compare(a, b, tolerance).ok for a, b in pairs)
         return _Run(flips, values, float(sum(gaps)), agrees)
 
-    if not ties.decisions(graph):
-        return None
     best = run(())
     size = sum(value.size for value in best.values.values())
     runs = min(_MAX_RUNS, _MAX_ELEMENTS // max(size, 1))
     while True:
         helpful = {}
-        for flip in best.candidates():
+        for flip in best.candidates(operands):
             if (runs := runs - 1) < 0:
                 return None
             if (tried := run((*best.flips, flip))).agrees:
