@@ -15,15 +15,14 @@ from typing import Any
 import numpy as np
 
 import netkiln
-from benchmarks import timing
+from benchmarks import outputs, timing
 from benchmarks.models import CASES, SUITES, model_path
 from benchmarks.peers import PEERS, Call, CannotRun, hold_to, open_onnxruntime
 from netkiln.report.terminal import duration, show_table, size
 from netkiln.runtime import toolchain
-from netkiln.verification import tolerances
 
 SPIN_SECONDS = 0.1
-#: A peer's time counts only if its outputs are this close to ONNX Runtime's.
+#: A peer's time counts only if its outputs are this close to ONNX Runtime's, by their largest.
 PEER_TOLERANCE = 6e-2
 
 
@@ -31,7 +30,7 @@ def _agrees(call: Call, expected: list[np.ndarray]) -> bool:
     actual = call()
     return len(actual) == len(expected) and all(
         a.size == y.size
-        and tolerances.compare(a.reshape(y.shape).astype(y.dtype), y, PEER_TOLERANCE).ok
+        and outputs.within_share_of_largest(a.reshape(y.shape).astype(y.dtype), y, PEER_TOLERANCE)
         for a, y in zip(actual, expected, strict=True)
     )
 
@@ -42,15 +41,10 @@ def race(
     """One row of the table. An output that disagrees with ONNX Runtime's goes into `misses`."""
     case, path, threads = CASES[name], model_path(name), options["threads"]
     feed = case.feed()
-    program = netkiln.compile(path, shapes=case.shapes if pinned else None, **options)
-    expected, errors = list(open_onnxruntime(path, feed, 1)()), []
-    for (output, ours), theirs in zip(program.run(feed).items(), expected, strict=True):
-        distance = tolerances.compare(
-            ours, theirs, max(case.tolerance, program.report["tolerance"])
-        )
-        if not distance.ok:
-            misses.append(f"{name}: against ONNX Runtime, {output} {distance.detail}")
-        errors.append(distance.error)
+    options["shapes"] = case.shapes if pinned else None
+    program, expected = netkiln.compile(path, **options), list(open_onnxruntime(path, feed, 1)())
+    error, wrong = outputs.judge(program, path, feed, expected, **options)
+    misses += (f"{name}: against ONNX Runtime, {words}" for words in wrong)
     calls: dict[str, Any] = {"netkiln": lambda: program.run(feed)}
     cells = dict.fromkeys(peers, "wrong result")
     for peer in peers:
@@ -64,7 +58,7 @@ def race(
     cells |= {peer: duration(statistics.median(rounds)) for peer, rounds in times.items()}
     ratio = timing.ratio(min(times.values(), key=statistics.median), ours) if times else ""
     arena = program.report["workspace_bytes"]
-    facts = (f"{max(errors):.0e}", "" if arena is None else size(arena))
+    facts = (f"{error:.0e}", "" if arena is None else size(arena))
     return [name, duration(statistics.median(ours)), *cells.values(), ratio, *facts]
 
 

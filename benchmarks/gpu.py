@@ -19,7 +19,7 @@ from torch.fx.experimental.optimization import fuse
 import netkiln
 from benchmarks import networks, timing
 from netkiln.report.terminal import duration, show_table
-from netkiln.verification import tolerances
+from netkiln.verification import conditioning, tolerances
 
 NETWORKS = {
     "resnet18": lambda: networks.ResNet((2, 2, 2, 2), False),
@@ -67,11 +67,12 @@ def race(name: str, batch: int, precision: str, seconds: float) -> list[str]:
         path = Path(scratch, f"{name}.onnx")
         torch.onnx.export(network, (x,), path, input_names=["x"], verbose=False)
         program = netkiln.compile(path, "cuda", precision=precision)
+        [margin] = conditioning.margins(netkiln.read(path), {"x": x.numpy()}, precision).values()
     feed, stream = {"x": x.cuda()}, torch.cuda.current_stream().cuda_stream
     expected = network(x).numpy()
     for _ in range(3):  # The last is a replay of the graph.
         [ours] = map(np.asarray, program.run(feed, stream=stream).values())
-        distance = tolerances.compare(ours, expected, program.report["tolerance"])
+        distance = tolerances.compare(ours, expected, program.report["tolerance"], margin)
         if not distance.ok:
             sys.exit(f"{name}, batch {batch}, {precision}: the output {distance.detail}")
     calls = peers(network, x, precision)

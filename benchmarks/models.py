@@ -71,14 +71,14 @@ def _mobilenet(path: Path) -> None:
     _export(mobilenet_v2(), path)
 
 
-def _minilm(file: str, tolerance: float = 1e-4) -> Case:
+def _minilm(file: str) -> Case:
     def make(path: Path) -> None:
         from huggingface_hub import hf_hub_download
 
         path.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file)).read_bytes())
 
     names = ("input_ids", "attention_mask", "token_type_ids")
-    return Case(make, dict.fromkeys(names, (1, 128)), tolerance)
+    return Case(make, dict.fromkeys(names, (1, 128)))
 
 
 def _synthetic(write: Callable[..., None], shape: tuple[int, ...], *arguments: Any) -> Case:
@@ -140,7 +140,7 @@ SUITES = {
         for name, export in exports.EXPORTS.items()
         for exporter in exports.EXPORTERS
     }
-    | {"minilm_dynamic": _minilm("onnx/model_quantized.onnx", 2e-2)},
+    | {"minilm_dynamic": _minilm("onnx/model_quantized.onnx")},
 }
 CASES = {name: case for suite in SUITES.values() for name, case in suite.items()}
 

@@ -18,18 +18,14 @@ from typing import Any
 import numpy as np
 
 import netkiln
-from benchmarks import timing
+from benchmarks import outputs, timing
 from benchmarks.models import CASES, Feed, model_path
 from benchmarks.peers import PEERS, CannotRun, hold_to, open_onnxruntime
 from benchmarks.quantized_models import SHARED, int8_path, qonnx_path, standard_path
-from netkiln.driver import precision
 from netkiln.report.terminal import duration, show_table
-from netkiln.verification import tolerances
 
 RIVALS = ("onnxruntime", "openvino")
 SPIN_SECONDS = 0.1
-#: Engines break near-ties differently, and one step of difference grows through later layers.
-ROUNDING_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,17 +33,17 @@ class Race:
     ours: Path
     theirs: Path
     feed: Feed
-    tolerance: float = ROUNDING_TOLERANCE
+    may_tie: bool = True
 
 
 def _cnv(name: str, pairs: bool) -> Race:
     picture = np.load(SHARED / "data" / "cifar10_test100.npz")["x"][0]
     feed = {"x": picture.reshape(1, 3, 32, 32) / np.float32(255)}
-    return Race(qonnx_path(name), standard_path(name, pairs), feed, precision.FULL_PRECISION)
+    return Race(qonnx_path(name), standard_path(name, pairs), feed, may_tie=False)
 
 
-def _same(make: Callable[[str], Path], name: str, tolerance: float = ROUNDING_TOLERANCE) -> Race:
-    return Race(path := make(name), path, CASES[name].feed(), tolerance)
+def _same(make: Callable[[str], Path], name: str) -> Race:
+    return Race(path := make(name), path, CASES[name].feed())
 
 
 #: Those that need the third-party models beside the checkout.
@@ -65,9 +61,7 @@ RACES = SHARED_RACES | {
         f"{name}_int8": partial(_same, int8_path, name)
         for name in ("resnet18", "resnet50", "mobilenet_v2")
     },
-    "minilm_dynamic": partial(
-        _same, model_path, "minilm_dynamic", CASES["minilm_dynamic"].tolerance
-    ),
+    "minilm_dynamic": partial(_same, model_path, "minilm_dynamic"),
 }
 
 
@@ -76,11 +70,11 @@ def race(name: str, seconds: float, misses: list[str], **options: Any) -> list[s
     case, threads = RACES[name](), options["threads"]
     shapes = {key: x.shape for key, x in case.feed.items()}
     program = netkiln.compile(case.ours, shapes=shapes, **options)
-    [ours] = program.run(case.feed).values()
-    [expected] = open_onnxruntime(case.theirs, case.feed, 1)()
-    distance = tolerances.compare(ours, expected, case.tolerance)
-    if not distance.ok:
-        misses.append(f"{name}: against ONNX Runtime, the output {distance.detail}")
+    expected = list(open_onnxruntime(case.theirs, case.feed, 1)())
+    error, wrong = outputs.judge(program, case.ours, case.feed, expected, shapes=shapes, **options)
+    if error > program.report["tolerance"] and not case.may_tie:
+        wrong.append(f"the output is off by {error:.0e}")
+    misses += (f"{name}: against ONNX Runtime, {words}" for words in wrong)
     calls: dict[str, Any] = {"netkiln": lambda: program.run(case.feed)}
     for peer in RIVALS:
         try:
@@ -93,7 +87,7 @@ def race(name: str, seconds: float, misses: list[str], **options: Any) -> list[s
     ]
     own = times.pop("netkiln")
     ratio = timing.ratio(min(times.values(), key=statistics.median), own)
-    return [name, *cells, ratio, f"{distance.error:.0e}"]
+    return [name, *cells, ratio, f"{error:.0e}"]
 
 
 def mnist_through_tfc(name: str, **options: Any) -> str:

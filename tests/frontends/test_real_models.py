@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -22,9 +23,6 @@ STATELESS = [
     "vww_mobilenet",
 ]
 OTHER_SHAPES = {"resnet-50": (2, 3, 97, 130), "distilgpt2": (3, 9), "minilm": (2, 24)}
-NEAR_TIES = pytest.mark.xfail(
-    raises=AssertionError, reason="on most long inputs, near-ties take it past the contract's 2e-2"
-)
 
 
 @pytest.mark.parametrize("name", STATELESS)
@@ -60,10 +58,7 @@ def test_dtln_carries_its_state(shared):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[NEAR_TIES] * (x == "minilm_dynamic")) for x in SUITES["exports"]],
-)
+@pytest.mark.parametrize("name", [x for x in SUITES["exports"] if x != "minilm_dynamic"])
 def test_exports_of_hugging_face_models(name):
     path, cases = model_path(name), [CASES[name]]
     if shape := OTHER_SHAPES.get(name.partition("_")[0]):
@@ -75,14 +70,15 @@ def test_exports_of_hugging_face_models(name):
 
 
 @pytest.mark.peer
-def test_dynamically_quantised_minilm_on_short_sentences():
-    """One near-tie that rounds the other way changes every later scale, as it does between ONNX
-    Runtime's own levels of optimisation. Most sentences have none, and agree to the last digits."""
-    path, errors = model_path("minilm_dynamic"), []
-    program, session = netkiln.compile(path, threads=1), onnxruntime.InferenceSession(path)
-    for seed in range(32):
-        feed = tokens((1, 12), np.random.default_rng(seed))
-        (ours,), (theirs,) = program.run(feed).values(), session.run(None, feed)
-        errors.append(abs(ours - theirs).max() / abs(theirs).max())
-    assert np.quantile(errors, 0.4) < 1e-4
-    assert np.quantile(errors, 0.75) < 2e-2
+@pytest.mark.parametrize("shape", [(1, 128), (2, 24)])
+def test_dynamically_quantised_minilm_agrees_quantiser_by_quantiser(shape):
+    """One tie that rounds the other way changes every later scale, so the outputs alone differ by
+    some percent. Every level and scale of ONNX Runtime's is therefore compared."""
+    path, feed = model_path("minilm_dynamic"), tokens(shape, np.random.default_rng(0))
+    model = onnx.load(path)
+    for x in model.graph.node:
+        if x.op_type == "DynamicQuantizeLinear" or x.name.endswith("scales_mul"):
+            model.graph.output.add(name=x.output[0])
+    result = netkiln.verify(path, "cpu", feed, expected=run_onnxruntime(model, feed), threads=1)
+    assert result.ok, result.first_difference
+    assert result.tolerance == 1e-4 and not any(row.ill_conditioned for row in result.rows)

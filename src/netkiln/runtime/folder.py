@@ -21,7 +21,7 @@ from netkiln.ir.errors import BuildError
 from netkiln.ir.features import PLAIN, Features
 from netkiln.ir.files import staging
 from netkiln.runtime.build import Build
-from netkiln.runtime.probes import is_probe, without
+from netkiln.runtime.probes import among, without
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -99,9 +99,10 @@ def assemble(
 ) -> dict[str, bytes]:
     """Every file of the folder for `build`."""
     files = {**build.files, REPORT: _json(build.report).decode()}
-    probes = {name: y for name, y in outputs.items() if is_probe(name)}
-    manifest = Manifest(target, inputs, without(outputs), build.recipe, {}, features, {}, probes)
-    manifest = manifest.including(files)
+    own, probes = without(outputs), among(outputs)
+    manifest = Manifest(target, inputs, own, build.recipe, {}, features, {}, probes).including(
+        files
+    )
     return {name: _bytes(data) for name, data in files.items()} | {MANIFEST: manifest.encode()}
 
 

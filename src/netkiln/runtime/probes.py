@@ -24,6 +24,10 @@ def is_probe(name: str) -> bool:
     return name.startswith(_PREFIX)
 
 
+def among(outputs: Mapping[str, T]) -> dict[str, T]:
+    return {name: y for name, y in outputs.items() if is_probe(name)}
+
+
 def without(outputs: Mapping[str, T]) -> dict[str, T]:
     return {name: y for name, y in outputs.items() if not is_probe(name)}
 

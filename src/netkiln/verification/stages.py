@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from os import PathLike
 from typing import Any
 
@@ -24,7 +24,7 @@ from netkiln.passes.orders import split_name
 from netkiln.runtime import probes, progress
 from netkiln.verification import expected_values, samples, ties, units
 from netkiln.verification.oracle import Oracle
-from netkiln.verification.results import Row, Tensors, Verification
+from netkiln.verification.results import Row, Tensors, Verification, compared
 
 #: The stages run in NumPy, so they get only the first few of the target's seeded samples.
 _SEEDED_FOR_STAGES = 4
@@ -88,23 +88,28 @@ def _stage_rows(job: Job, oracle: Oracle, stages: Sequence[tuple[str, Graph]]) -
         wider = replace(job, graph=ties.exposing(oracle.graph))
         return _checked_stages(wider, list(wider.stages()))
 
-    def row(stage: str, graph: Graph) -> Row:
-        def decided(feed: Tensors) -> Tensors:
-            return reference.run(exposed()[stage], feed)
+    def decided(stage: str, feed: Tensors) -> dict[str, Array]:
+        return reference.run(exposed()[stage], feed)
 
-        def outputs(feed: Tensors) -> Tensors:
-            probed = {} if oracle.graph is job.graph else decided(feed)
-            return {k: y for k, y in probed.items() if probes.is_probe(k)} | reference.run(
-                graph, feed
-            )
-
-        def named(feed: Tensors) -> Tensors:
-            return _in_model_order(reference.intermediates(graph, feed))
-
-        return oracle.row(stage, [outputs(x.feed) for x in oracle.samples], decided, named)
-
+    rows: list[Row] = []
+    earlier: list[dict[str, Array]] = []
     graphs = list(_checked_stages(job, stages).items())
-    return [row(*stage) for stage in progress.over(graphs, "Checking the stages")]
+    for stage, graph in progress.over(graphs, "Checking the stages"):
+        actual = [reference.run(graph, sample.feed) for sample in oracle.samples]
+        if oracle.graph is not job.graph:
+            for sample, outputs in zip(oracle.samples, actual, strict=True):
+                outputs |= probes.among(decided(stage, sample.feed))
+        # Accounting for ties is slow, and the stages after streamlining seldom change a bit.
+        if (
+            rows
+            and rows[-1].ok
+            and all(compared("", *x, 0).ok for x in zip(actual, earlier, strict=True))
+        ):
+            rows.append(replace(rows[-1], stage=stage))
+        else:
+            rows.append(oracle.row(stage, actual, partial(decided, stage), partial(_named, graph)))
+        earlier = actual
+    return rows
 
 
 def _target_row(
@@ -162,10 +167,10 @@ def _feeds(graph: Graph, feed: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [dict(zip(arrays, one, strict=True)) for one in zip(*arrays.values(), strict=True)]
 
 
-def _in_model_order(tensors: Tensors) -> dict[str, Array]:
-    """With each tensor that is stored in another order also under the model's name, as there."""
-    found = {}
+def _named(graph: Graph, feed: Tensors) -> Tensors:
+    """The named tensors. One that is stored transposed is also given as the model has it."""
+    tensors, found = reference.intermediates(graph, feed), {}
     for stored, value in tensors.items():
         name, order = split_name(stored, value.ndim)
         found[name] = value.transpose(np.argsort(order)) if name != stored else value
-    return found | dict(tensors)
+    return found | tensors
