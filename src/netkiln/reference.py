@@ -22,7 +22,7 @@ class _CapacityError(Exception):
 
 def trace(graph: Graph, feed: Mapping[str, Any]) -> Iterator[tuple[Node, Array]]:
     """Every node with its value, in order. A value is dropped after its last use."""
-    arrays, sizes = check_feed({name: node.type for name, node in graph.inputs.items()}, feed)
+    arrays, sizes = check_feed(graph.input_types, feed)
     if not any(CAPACITY.name in node.op.size_names for node in graph.nodes):
         return _trace(graph, list(arrays.values()), sizes)
     capacity = _FIRST_CAPACITY

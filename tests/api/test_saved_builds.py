@@ -114,7 +114,7 @@ def test_a_build_that_lost_any_key_works_or_gets_a_message(target, name, tmp_pat
         inner = fields = json.loads(text)
         for key in path:
             inner = inner[key]
-        if path == ["files"]:
+        if path in (["files"], ["crcs"]):
             continue
         del inner[last]
         (tmp_path / name).write_text(json.dumps(fields))

@@ -61,7 +61,7 @@ def command(
         ends, options = PrePostProcessing.split(model.options)
         graph, feed = ends.applied(model.graph()), None
         if inputs:
-            types = {name: node.type for name, node in graph.inputs.items()}
+            types = graph.input_types
             feed, _ = fitting.one_or_many(files.read_files(inputs, types, graph.features), types)
         result = verify(
             graph, feed=feed, expected=_read(expect, graph) if expect else None, **options
@@ -85,7 +85,7 @@ def _compare(model: Model, other: Path, inputs: Inputs, tolerance: float | None)
         raise OptionError(f"--{idle[0].replace('_', '-')} does not go with --against")
     job = Job.of(model.graph(), options.pop("target", "cpu"), Pins(), options)
     comparison = Comparison(job, netkiln.read(other))
-    types = {name: node.type for name, node in comparison.leader.inputs.items()}
+    types = comparison.leader.input_types
     feed = files.read_feed(inputs, types, comparison.leader.features) if inputs else None
     return comparison.run(feed, tolerance)
 

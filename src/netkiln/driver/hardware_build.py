@@ -12,7 +12,7 @@ from typing import Any
 from netkiln.driver import precision, targets
 from netkiln.driver.partition import Partition
 from netkiln.hardware import board
-from netkiln.ir import Graph, TensorType
+from netkiln.ir import Graph
 from netkiln.runtime import folder, probes
 from netkiln.runtime.build import Build
 
@@ -31,7 +31,7 @@ def compile(parts: Partition, name: str, options: Any) -> Build:
             place = f"core/{len(cores)}/" if cores else ""
             cores.append(build := target.compile(graph, next(settings)))
         files |= {place + path: data for path, data in build.files.items()}
-        inputs, outputs = map(folder.describe, signature(graph))
+        inputs, outputs = map(folder.describe, (graph.input_types, graph.output_types))
         step: dict[str, Any] = {"target": "cpu" if segment.on_host else name, "folder": place}
         step["recipe"] = build.recipe if place else None
         steps.append(step | {"inputs": inputs, "outputs": outputs})
@@ -54,10 +54,6 @@ def core_options(parts: Partition, name: str, options: Any) -> list[Any]:
     return list(target.split(options, parts.cores)) if hasattr(target, "split") else [options]
 
 
-def signature(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
-    return graph.input_types, graph.output_types
-
-
 def summed(figures: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """The figures of segments that run one after another: counts add up and lists join."""
     total: dict[str, Any] = {}
@@ -78,6 +74,6 @@ def _host(graph: Graph) -> Build:
     build = cpu.compile(graph, cpu.Options(threads=1, name="host"))
     about = {"model": graph.name, "target": "cpu", "tolerance": precision.tolerance(graph)}
     build = replace(build, report={**about, **build.report})
-    whole = folder.assemble(build, "cpu", *signature(graph))
+    whole = folder.assemble(build, "cpu", graph.input_types, graph.output_types)
     added = {path: whole[path].decode() for path in (folder.MANIFEST, folder.REPORT)}
     return replace(build, files={**build.files, **added})

@@ -126,7 +126,7 @@ class Job:
         about["rankings"] = [name for name, y in self.graph.outputs.items() if _is_ranking(y)]
         files = {**build.files, outline.PATH: json.dumps(outline.of(self.graph, graph)).encode()}
         build = replace(build, files=files, report={**about, **notes, **build.report})
-        inputs, outputs = hardware_build.signature(probed)
+        inputs, outputs = probed.input_types, probed.output_types
         return folder.assemble(build, self.target, inputs, outputs, self.graph.features)
 
 

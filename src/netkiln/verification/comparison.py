@@ -68,7 +68,7 @@ def _pictures(graph: Graph) -> bool:
 
 
 def _completed(graph: Graph, feed: Mapping[str, Array]) -> Mapping[str, Any]:
-    return features.tensors(graph.features, {k: x.type for k, x in graph.inputs.items()}, feed)
+    return features.tensors(graph.features, graph.input_types, feed)
 
 
 def _regrouped(shape: Shape, wanted: Shape) -> Shape | None:

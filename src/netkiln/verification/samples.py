@@ -51,7 +51,7 @@ def take(graph: Graph, feed: Mapping[str, Any] | None = None) -> Sample:
     Where varied values make the model fail or leave the finite numbers, plainer ones are tried.
     """
     if feed is not None:
-        inputs = {name: node.type for name, node in graph.inputs.items()}
+        inputs = graph.input_types
         arrays, _ = check_feed(inputs, features.tensors(graph.features, inputs, feed))
         return Sample(arrays, reference.run(graph, arrays))
     accepted, sizes = [], small_sizes(graph)

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netkiln import reference
-from netkiln.driver import hardware_build, precision, targets
+from netkiln.driver import precision, targets
 from netkiln.driver.executable import Executable
 from netkiln.driver.hardware_runner import HardwareRunner
 from netkiln.driver.partition import Partition
@@ -126,7 +126,7 @@ def _segment_files(
 
 
 def _encode(graph: Graph, judged: Iterable[_Judged], tolerance: float) -> bytes:
-    inputs, _ = hardware_build.signature(graph)
+    inputs = graph.input_types
     kept, parts = max(_KEPT // len(graph.outputs), _LEAST_KEPT), list[bytes]()
 
     def block(array: Array) -> bytes:
