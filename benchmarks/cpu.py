@@ -43,7 +43,7 @@ def race(
     feed = case.feed()
     options["shapes"] = case.shapes if pinned else None
     program, expected = netkiln.compile(path, **options), list(open_onnxruntime(path, feed, 1)())
-    error, wrong = outputs.judge(program, path, feed, expected, **options)
+    error, wrong = outputs.judge(program, path, feed, path, **options)
     misses += (f"{name}: against ONNX Runtime, {words}" for words in wrong)
     calls: dict[str, Any] = {"netkiln": lambda: program.run(feed)}
     cells = dict.fromkeys(peers, "wrong result")

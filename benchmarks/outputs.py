@@ -1,4 +1,4 @@
-"""Judging the outputs of a build by those of another engine, before either is timed."""
+"""Judging the outputs of a build by ONNX Runtime's, before either is timed."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 import netkiln
 from benchmarks.models import Feed
+from benchmarks.peers import open_onnxruntime
 from netkiln.passes.streamline import is_quantized
 from netkiln.verification import conditioning, tolerances
 
@@ -21,15 +22,15 @@ def within_share_of_largest(actual: np.ndarray, expected: np.ndarray, share: flo
 
 
 def judge(
-    program: netkiln.Program, path: Path, feed: Feed, theirs: list[np.ndarray], **options: Any
+    program: netkiln.Program, path: Path, feed: Feed, theirs: Path, **options: Any
 ) -> tuple[float, list[str]]:
     """The worst element's error, and what is wrong. `options` are those that built `program`.
 
-    Outputs must meet the numerical contract. A quantised model may differ by ties, if `verify`
-    finds each of its quantisers right.
+    ONNX Runtime gets the file `theirs`. Outputs must meet the numerical contract. A quantised
+    model may differ by ties, if `verify` finds each of its quantisers right.
     """
     ours, tolerance = program.run(feed), program.report["tolerance"]
-    wanted = dict(zip(ours, theirs, strict=True))
+    wanted = dict(zip(ours, open_onnxruntime(theirs, feed, 1, exact_bytes=True)(), strict=True))
     found = {name: tolerances.compare(y, wanted[name], tolerance) for name, y in ours.items()}
     error = max(distance.error for distance in found.values())
     if all(distance.ok for distance in found.values()):

@@ -31,12 +31,14 @@ def hold_to(isa: str) -> list[str]:
     return ["openvino"]
 
 
-def open_onnxruntime(path: Path, feed: Feed, threads: int) -> Call:
+def open_onnxruntime(path: Path, feed: Feed, threads: int, exact_bytes: bool = False) -> Call:
+    """Without VNNI its int8 products saturate, unless it takes the slower path of `exact_bytes`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 3
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact_bytes)))
     for declared in onnx.load(path, load_external_data=False).graph.input:
         shape = feed[declared.name].shape if declared.name in feed else ()
         for dim, value in zip(declared.type.tensor_type.shape.dim, shape, strict=False):

@@ -20,7 +20,7 @@ import numpy as np
 import netkiln
 from benchmarks import outputs, timing
 from benchmarks.models import CASES, Feed, model_path
-from benchmarks.peers import PEERS, CannotRun, hold_to, open_onnxruntime
+from benchmarks.peers import PEERS, CannotRun, hold_to
 from benchmarks.quantized_models import SHARED, int8_path, qonnx_path, standard_path
 from netkiln.report.terminal import duration, show_table
 
@@ -70,8 +70,9 @@ def race(name: str, seconds: float, misses: list[str], **options: Any) -> list[s
     case, threads = RACES[name](), options["threads"]
     shapes = {key: x.shape for key, x in case.feed.items()}
     program = netkiln.compile(case.ours, shapes=shapes, **options)
-    expected = list(open_onnxruntime(case.theirs, case.feed, 1)())
-    error, wrong = outputs.judge(program, case.ours, case.feed, expected, shapes=shapes, **options)
+    error, wrong = outputs.judge(
+        program, case.ours, case.feed, case.theirs, shapes=shapes, **options
+    )
     if error > program.report["tolerance"] and not case.may_tie:
         wrong.append(f"the output is off by {error:.0e}")
     misses += (f"{name}: against ONNX Runtime, {words}" for words in wrong)
