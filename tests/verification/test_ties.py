@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,7 +13,8 @@ import netkiln
 from netkiln import ops, passes, reference
 from netkiln.driver import targets
 from netkiln.ops import build
-from tests.onnx_models import make_model
+from tests.layers import two_layers
+from tests.onnx_models import make_model, normal, run_onnxruntime
 from tests.random_quantized import DOMAIN, Builder, Tensor, random_feed, random_network, run_qonnx
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -27,14 +29,16 @@ def tying_model(batch=50):
     return net.model(x, net.dense(y, 4))
 
 
-def off_by_one(graph):
-    """A rewrite with a bug in it: every requantise is half a step high."""
+def with_bias_moved(graph, steps=0.75):
+    """A rewrite with a fault in it: every requantise is a share of a step high."""
     new = {}
     for node in graph.nodes:
         operands = [new[x] for x in node.inputs]
         if isinstance(node.op, ops.Requantize):
-            _, bias, shift = node.op.parameters(*node.inputs)
-            operands[-2] = build.constant(bias + (3 << shift >> 2))
+            multipliers, bias, shift = node.op.parameters(*node.inputs)
+            finer = max(23 - int(abs(multipliers).max()).bit_length(), 0)
+            bias = (bias << finer) + np.int64(steps * 2.0 ** (shift + finer))
+            operands[-3:] = map(build.constant, (multipliers << finer, bias, shift + finer))
         new[node] = node.with_inputs(operands)
     return graph.mapped(new)
 
@@ -66,16 +70,53 @@ def test_many_samples_and_a_top_k_are_judged_together():
 
 
 def test_a_stage_that_is_one_step_off_is_no_tie(empty_cache, monkeypatch):
-    monkeypatch.setitem(passes.STAGES, "buggy", off_by_one)
+    monkeypatch.setitem(passes.STAGES, "buggy", with_bias_moved)
     first = netkiln.verify(tying_model(), "reference").first_difference
     assert (first.stage, first.node, first.tensor) == ("buggy", "Quant_3 (Quant)", "Quant_3_out")
     assert "no tie" in first.detail
 
 
+def test_a_bias_of_a_three_hundredth_of_a_step_is_no_tie(empty_cache, monkeypatch):
+    net, x = Builder(), Tensor("x", (400, 12))
+    w = net.quant(net.constant(net.fractions(12, 9)), 0.3137, 0, 8)
+    y = net.op("MatMul", net.quant(x, 0.0271, 0, 8), w, shape=(400, 9))
+    model = net.model(x, net.quant(y, 0.0533, 0, 8))
+    assert netkiln.verify(model, "reference", random_feed(model)).ok
+    monkeypatch.setitem(passes.STAGES, "buggy", partial(with_bias_moved, steps=1 / 300))
+    assert (
+        "no tie" in netkiln.verify(model, "reference", random_feed(model)).first_difference.detail
+    )
+
+
+def test_power_of_two_scales_have_no_ties(empty_cache, monkeypatch):
+    """Sums lie exactly on a step here, and only the model's own rounding is right."""
+    monkeypatch.setitem(passes.STAGES, "buggy", partial(with_bias_moved, steps=1e-5))
+    feed = {"x": normal(50, 1, 16) / 4}
+    assert netkiln.verify(two_layers(), "reference", feed).first_difference.stage == "buggy"
+
+
+def test_a_tie_excuses_no_fault_after_it(empty_cache, monkeypatch):
+    def rescaled(graph):
+        return graph.with_outputs({k: build.mul(y, 1.001) for k, y in graph.outputs.items()})
+
+    monkeypatch.setitem(passes.STAGES, "buggy", rescaled)
+    *_, before, buggy, _ = netkiln.verify(tying_model(), "reference").rows
+    assert before.ok and before.ties and before.error > 1e-3 and not buggy.ok
+
+
+def test_a_scale_found_at_run_time_gets_the_usual_tolerance():
+    quantizer = onnx.helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"])
+    back = onnx.helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["y"])
+    model, feed = make_model([quantizer, back], {"x": (40,)}, ["y"]), {"x": normal(40)}
+    y = run_onnxruntime(model, feed)["y"]
+    for factor, ok in ((1, True), (1.001, False)):
+        assert netkiln.verify(model, "reference", feed, expected={"y": y * factor}).ok == ok
+
+
 def test_a_target_must_repeat_the_integers(empty_cache, monkeypatch):
     target = targets.find("cpu")
     sound = target.compile
-    monkeypatch.setattr(target, "compile", lambda g, options: sound(off_by_one(g), options))
+    monkeypatch.setattr(target, "compile", lambda g, options: sound(with_bias_moved(g), options))
     assert netkiln.verify(tying_model(), "cpu").first_difference.stage == "cpu"
 
 

@@ -49,10 +49,12 @@ class Comparison:
         )
         carried = _carried(self.leader, follower, names, sample.feed)
         theirs = samples.take(follower, carried) if leads else sample
-        ours = _completed(self.job.graph, sample.feed if leads else carried)
-        program = self.job.build(self.job.stages())
-        actual = _scores(self.job.graph, program.runner.run(ours))
-        rounded = self.job.graph.features.rounded or self.original.features.rounded
+        graph, program = self.job.graph, self.job.build(self.job.stages())
+        ours = features.tensors(
+            graph.features, graph.input_types, sample.feed if leads else carried
+        )
+        actual = _scores(graph, program.runner.run(ours))
+        rounded = graph.features.rounded or self.original.features.rounded
         usual = max(program.report["tolerance"], precision.tolerance(self.original))
         if tolerance is None:
             tolerance = precision.HALF_PRECISION if rounded else usual
@@ -65,10 +67,6 @@ class Comparison:
 
 def _pictures(graph: Graph) -> bool:
     return any(name in graph.features.pictures for name in graph.inputs)
-
-
-def _completed(graph: Graph, feed: Mapping[str, Array]) -> Mapping[str, Any]:
-    return features.tensors(graph.features, graph.input_types, feed)
 
 
 def _regrouped(shape: Shape, wanted: Shape) -> Shape | None:

@@ -12,7 +12,7 @@ from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import as_array
 from netkiln.verification import tie_search, tolerances
 from netkiln.verification.oracle import Oracle, like
-from netkiln.verification.results import Row, Tensors, compared
+from netkiln.verification.results import Difference, Row, Tensors, compared
 
 _STAGE = "expected"
 
@@ -46,24 +46,22 @@ def row(oracle: Oracle, wanted: Sequence[Tensors], results: Sequence[Tensors]) -
         explained.append({name: given.get(name, y) for name, y in sample.outputs.items()})
         plain = compared(_STAGE, own, given, tolerance)
         error = max(error, plain.error)
-        if plain.ok or (
-            given.keys() <= result.keys() and compared("", result, given, tolerance).ok
-        ):
+        is_ours = given.keys() <= result.keys() and compared("", result, given, tolerance).ok
+        if plain.ok or is_ours:
             continue
-        shaped = {name: y for name, y in given.items() if y.shape == own[name].shape}
-        found, ties = (
-            oracle.explain(_STAGE, sample.feed, shaped) if len(shaped) == len(given) else (plain, 0)
-        )
-        if wrong := found.difference:
-            hidden = tie_search.count_ties(oracle.graph, sample.feed, given, tolerance)
-            if hidden is None:
-                if (name := wrong.tensor) in given:  # In these words, the user's value is right.
-                    wrong = replace(
-                        wrong,
-                        detail=tolerances.compare(own[name], given[name], tolerance).detail
-                        or wrong.detail,
-                    )
-                return Row(_STAGE, error, wrong)
-            ties = hidden
+        if any(y.shape != own[name].shape for name, y in given.items()):
+            return plain
+        found, ties = oracle.explain(_STAGE, sample.feed, given)
+        if not found.ok:
+            ties = tie_search.count_ties(oracle.graph, sample.feed, given, tolerance)
+        if found.difference and not ties:
+            return Row(_STAGE, error, _reversed(found.difference, own, given))
         count, ill_conditioned = count + ties, ill_conditioned or found.ill_conditioned
     return Row(_STAGE, error, None, oracle.effect(count, explained), ill_conditioned)
+
+
+def _reversed(wrong: Difference, own: Tensors, given: Tensors) -> Difference:
+    """The difference in words in which the user's value is the right one."""
+    name = wrong.tensor
+    detail = tolerances.compare(own[name], given[name], 0).detail if name in given else ""
+    return replace(wrong, detail=detail or wrong.detail)

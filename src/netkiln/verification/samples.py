@@ -34,8 +34,11 @@ _WORK = 1 << 26
 _NODE_WORK, _PRODUCTS_AN_ELEMENT = 2000, 64
 #: No more samples are drawn once their inputs and outputs hold this many elements.
 _MOST_ELEMENTS = 1 << 18
-#: Floats take each of these spreads in turn. The last would overflow a lower precision.
-_SCALES = (1, 0.25, 4, 64)
+#: Floats take each of these deviations in turn, and then lie between 0 and its limit. The
+#: wider ones could overflow a lower precision, or make a size that depends on the data enormous.
+_SCALES = ((1, 1), (0.25, 0.25), (4, 16), (64, 255))
+#: With this slope, the logistic function is within 0.01 of the normal distribution function.
+_LOGISTIC_TO_NORMAL = 1.702
 
 
 class Sample(NamedTuple):
@@ -72,7 +75,8 @@ def take(graph: Graph, feed: Mapping[str, Any] | None = None) -> Sample:
 def seeded(graph: Graph, tolerance: float) -> list[Sample]:
     """Samples that differ in size, range and texture, so as to reach every kernel and weight."""
     found, small = [take(graph)], small_sizes(graph)
-    scales = _SCALES if tolerance <= FULL_PRECISION else _SCALES[:-1]
+    is_delicate = tolerance > FULL_PRECISION or graph.measures
+    scales = _SCALES[:2] if is_delicate else _SCALES
     stored, drawn = 0, max((x.size for x in found[0].feed.values()), default=0)
     for number, sizes in enumerate(_schedule(graph, small), 1):
         feed = _feed(graph, sizes, number, scales[number // 2 % len(scales)], drawn)
@@ -94,7 +98,8 @@ def _schedule(graph: Graph, small: dict[str, int]) -> Iterator[dict[str, int]]:
     larger = [sizes for name in small if (sizes := _enlarged(graph, name, most))]
     yield from larger
     looks_up, wanted = any(_rows_indexed(graph, x, small) for x in graph.inputs.values()), 0
-    if looks_up or is_quantized(graph):
+    products = (x for x in graph.nodes if isinstance(x.op, ops.Conv | ops.MatMul))
+    if looks_up or is_quantized(graph) or not all(is_float(x.dtype) for x in products):
         constants = (x for x in graph.nodes if isinstance(x.op, ops.Constant))
         wanted = sum(dims.estimate(*x.shape) for x in constants) // _WEIGHTS_A_SAMPLE
     sizes = larger[-1] if larger and looks_up else small
@@ -170,7 +175,7 @@ def _feed(
     graph: Graph,
     sizes: Mapping[str, int],
     number: int = 0,
-    scale: float = 1,
+    scale: tuple[float, float] = _SCALES[0],
     drawn: int = 0,
     fill: int | None = None,
 ) -> dict[str, Array]:
@@ -182,12 +187,12 @@ def _feed(
     for name, x in graph.inputs.items():
         shape = dims.static(dims.substitute(dim, sizes) for dim in x.shape)
         normal = _texture(rng, min(prod(shape), PERIOD), is_plain=number == 0)
-        uniform = (1 + np.tanh(0.85 * normal).clip(-0.999, 0.999)) / 2
+        uniform = np.minimum(1 / (1 + np.exp(-_LOGISTIC_TO_NORMAL * normal)), 0.999)
         values: Any
         if name in graph.features.pictures:
             values = np.floor(256 * uniform)
         elif is_float(x.dtype):
-            values = scale * (uniform * min(scale, 4) if number % 2 else normal)
+            values = scale[1] * uniform if number % 2 else scale[0] * normal
             values = values if fill is None else 0.1 + 0.8 * uniform
         elif fill is not None:
             values = fill

@@ -58,18 +58,17 @@ def verify(
     tolerance = program.report["tolerance"]
     taken = [samples.take(final, x) for x in feeds] if feeds else samples.seeded(final, tolerance)
     first = taken if feeds else taken[:_SEEDED_FOR_STAGES]
-    first = first if final is source else [samples.take(source, x.feed) for x in first]
+    is_rewritten = final.digest != source.digest
+    first = [samples.take(source, x.feed) for x in first] if is_rewritten else first
     as_read = Oracle(source, first, precision.tolerance(source))
 
     rows = _stage_rows(job, as_read, stages)
     # A target that is held to the last stage is only as right as that stage.
-    before = Row(target, 0, None) if final is source else rows[len(stages) - 2]
+    before = rows[len(stages) - 2] if is_rewritten else Row(target, 0, None)
     if target in targets.HARDWARE:
         rows += units.rows(partition(stages[-1][1], target), target, job.options, taken[0].feed)
     results = program.run_probed([sample.feed for sample in taken])
-    oracle = Oracle(
-        final, taken, tolerance, tolerance, program.precision, is_final=final is not source
-    )
+    oracle = Oracle(final, taken, tolerance, tolerance, program.precision, is_rewritten)
     rows.append(_target_row(job, results, oracle, as_read, before))
     if wanted:
         rows.insert(0, expected_values.row(as_read, wanted, results))

@@ -47,11 +47,11 @@ class _Run:
 
 def count_ties(
     graph: Graph, feed: Mapping[str, Array], wanted: Mapping[str, Array], tolerance: float
-) -> int | None:
-    """How many ties must fall the other way for `graph` to give `wanted`. None if none do."""
+) -> int:
+    """How many ties must fall the other way for `graph` to give `wanted`, or else 0."""
     operands = {node: ties.operand(node) for node in graph.nodes if is_quantizer(node)}
     if not operands:
-        return None
+        return 0
     extra = {f"{i}{ties.OPERAND}": x for i, x in enumerate(operands.values())}
     graph = graph.with_outputs(graph.outputs | extra)
 
@@ -74,13 +74,13 @@ def count_ties(
         helpful = {}
         for flip in best.candidates(operands):
             if (runs := runs - 1) < 0:
-                return None
+                return 0
             if (tried := run((*best.flips, flip))).agrees:
                 return len(tried.flips)
             if tried.error < best.error:
                 helpful[flip] = tried.error
         if not helpful:
-            return None
+            return 0
         for flip in sorted(helpful, key=helpful.__getitem__):
             best = min(best, run((*best.flips, flip)), key=lambda found: found.error)
         if best.agrees:

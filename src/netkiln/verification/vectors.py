@@ -15,7 +15,6 @@ The first release wrote one sample, and ended it after its outputs.
 import io
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import count
 from math import gcd
 from typing import Any, NamedTuple
@@ -41,8 +40,8 @@ PATH = "check/vectors.bin"
 
 #: A sample keeps about this many elements of its outputs, and of each at least the second number.
 _KEPT, _LEAST_KEPT = 1 << 17, 1 << 12
-#: A model is large if it has no more samples than this, and accurate if it is this many times
-#: nearer than the tolerance.
+#: Noisy runs would be slow for a model so large that it has only these few samples. It needs no
+#: margins if its build is this many times nearer than the tolerance.
 _FEW_SAMPLES, _HEADROOM = 4, 2
 #: With ties, `make check` allows this many times the change that noise makes, in size and extent.
 _TIE_FACTOR = 2
@@ -80,27 +79,25 @@ def files(built: Executable, feed: Mapping[str, Any] | None) -> dict[str, bytes]
     assert built.checked_graph is not None
     graph, tolerance = built.checked_graph(), built.report["tolerance"]
     taken = [] if feed is None else [samples.take(graph, feed)]
-    with suppress(*[InputError] * len(taken)):
+    try:
         taken += samples.seeded(graph, tolerance)
-    # Noisy runs would make a large model slow to save. It does without if it is clearly accurate.
-    is_large = len(taken) <= _FEW_SAMPLES and built.manifest.target in targets.ON_THE_CPU
-    is_accurate = (
-        is_large
-        and not ties.decisions(graph)
-        and all(
-            compared("", built.probed.run(x.feed), x.outputs, tolerance / _HEADROOM).ok
-            for x in taken
-        )
-    )
-    judged = (
-        [_Judged(x, {}) for x in taken]
-        if is_accurate
-        else _with_margins(graph, taken, built.precision)
-    )
+    except InputError:
+        if not taken:
+            raise
+    judged: Iterable[_Judged] = _with_margins(graph, taken, built.precision)
+    if len(taken) <= _FEW_SAMPLES and not ties.decisions(graph) and _is_accurate(built, taken):
+        judged = (_Judged(sample, {}) for sample in taken)
     made = {PATH: _encode(graph, judged, tolerance)}
     if built.parts and isinstance(built.probed, HardwareRunner):
         made |= _segment_files(built.probed, built.parts(), [sample.feed for sample in taken])
     return made
+
+
+def _is_accurate(built: Executable, taken: Sequence[Sample]) -> bool:
+    """Whether the build runs here, and keeps well within the tolerance."""
+    tolerance = built.report["tolerance"] / _HEADROOM
+    rows = (compared("", built.probed.run(x.feed), x.outputs, tolerance) for x in taken)
+    return built.manifest.target in targets.ON_THE_CPU and all(row.ok for row in rows)
 
 
 def _segment_files(
@@ -175,6 +172,7 @@ def decode(built: Executable, data: bytes) -> list[Vector]:
     stream, manifest, found = io.BytesIO(data), built.manifest, list[Vector]()
     symbols = (dims.as_symbol(dim) for x in manifest.inputs.values() for dim in x.shape)
     names = dict.fromkeys(symbol.name for symbol in symbols if symbol)
+    results = {**manifest.outputs, **manifest.probes}
 
     def number() -> int:
         return int(struct.unpack("<q", stream.read(8))[0])
@@ -189,9 +187,7 @@ def decode(built: Executable, data: bytes) -> list[Vector]:
             for name, x in manifest.inputs.items():
                 shape = dims.static(dims.substitute(dim, sizes) for dim in x.shape)
                 feed[name] = np.resize(block(x.dtype), shape)
-            outputs = {
-                k: block(y.dtype) for k, y in {**manifest.outputs, **manifest.probes}.items()
-            }
+            outputs = {name: block(y.dtype) for name, y in results.items()}
             for name, y in outputs.items():
                 if not found and stream.tell() == len(data):
                     # The first release's own rule was a share of the largest value.
