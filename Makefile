@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz test-install test-slow test-peer test-neon test-synth test-mobilenet test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-quantized bench-scaling bench-memory clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-peer test-neon test-synth test-mobilenet test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-quantized bench-scaling bench-memory clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -28,6 +28,9 @@ conformance: $(VENV)/has-test
 
 fuzz: $(VENV)/has-test
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+mutants: $(VENV)/has-test system-tools
+	$(BIN)/python -m tests.mutants $(ARGS)
 
 test-install: $(VENV)/has-test system-tools
 	PYTHON=$(PYTHON) $(BIN)/pytest tests/test_install.py $(ARGS)

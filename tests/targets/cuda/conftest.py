@@ -24,13 +24,17 @@ def real_gpu(request):
         pytest.skip("there is no NVIDIA GPU")
 
 
-@pytest.fixture(scope="session")
-def emulation(tmp_path_factory):
-    path = tmp_path_factory.mktemp("emulation") / "libemulation.so"
+def build_emulation(folder):
+    path = folder / "libemulation.so"
     sources = sorted(EMULATION.glob("*.cpp"))
     flags = ["-std=c++17", "-O2", "-fPIC", "-shared", "-fcf-protection=none"]
     subprocess.run(["g++", *flags, *sources, "-o", path], check=True)
     return ctypes.CDLL(str(path))
+
+
+@pytest.fixture(scope="session")
+def emulation(tmp_path_factory):
+    return build_emulation(tmp_path_factory.mktemp("emulation"))
 
 
 @pytest.fixture
