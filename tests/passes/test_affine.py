@@ -10,6 +10,7 @@ from netkiln.ops.build import add, div, mul, sub
 from tests.passes.checks import conv, counts, optimized, tensor, weights, work
 
 X = tensor(2, 7, 5, 6)
+SMALL = np.linspace(-0.9, 0.7, 6)
 
 
 def batch_norm(x):
@@ -17,8 +18,29 @@ def batch_norm(x):
     return add(mul(div(sub(x, mean), build.apply("exp", variance)), gain), shift)
 
 
-def test_a_chain_becomes_one_multiply_and_one_add():
-    assert work(optimized(batch_norm(mul(add(batch_norm(X), 3), -0.5)))) == ["mul", "add"]
+def test_elementwise_steps_keep_their_order():
+    assert work(optimized(batch_norm(X))) == ["add", "div", "mul", "add"]
+
+
+def test_a_guard_stays_out_of_a_bias():
+    assert work(optimized(add(add(conv(X, 5), 1), 1e-8))) == ["Conv", "add", "add"]
+
+
+def test_a_large_offset_is_not_scaled_apart_from_its_convolution():
+    assert work(optimized(mul(sub(conv(X, 5), 1013.25), 0.9))) == ["Conv", "add", "mul"]
+
+
+def test_a_negative_scale_goes_into_weights_only_before_an_offset():
+    assert work(optimized(mul(conv(X, 5), -2))) == ["Conv", "mul"]
+    assert work(optimized(add(mul(conv(X, 5), -2), 1))) == ["Conv", "add"]
+
+
+def test_a_scale_that_could_overflow_the_input_stays():
+    assert work(optimized(conv(mul(X, 100), 5))) == ["mul", "Conv"]
+
+
+def test_a_bias_of_zeros_goes():
+    assert work(optimized(add(conv(X, 5), np.zeros(5)))) == ["Conv"]
 
 
 @pytest.mark.parametrize("groups", [1, 3, 6])
@@ -29,13 +51,13 @@ def test_batch_norm_goes_into_its_convolution(groups):
 
 @pytest.mark.parametrize("shape", [(6, 11), (7, 6, 11)])
 def test_scales_on_both_sides_go_into_a_matrix(shape):
-    y = div(MatMul()(mul(X, weights(6)), weights(*shape)), 8)
+    y = div(MatMul()(mul(X, SMALL), weights(*shape)), 8)
     assert work(optimized(y)) == ["MatMul"]
 
 
 @pytest.mark.parametrize("groups", [1, 3, 6])
 def test_a_scale_before_a_padded_convolution_goes_into_it(groups):
-    assert work(optimized(conv(mul(X, weights(6)), 12, groups=groups))) == ["Conv"]
+    assert work(optimized(conv(mul(X, SMALL), 12, groups=groups))) == ["Conv"]
 
 
 def test_an_offset_before_a_padded_convolution_stays():
@@ -90,8 +112,9 @@ def test_extreme_constants_keep_their_meaning(y):
     ],
 )
 def test_arithmetic_before_a_jump_keeps_its_rounding(jump):
-    y = jump(div(add(tensor(999), 3), 41))
-    assert work(optimized(y, feed={"x": np.arange(999, dtype=np.float32)}))[:2] == ["add", "div"]
+    y = jump(div(add(MatMul()(tensor(999, 1), build.constant([[1]], np.float32)), 3), 41))
+    feed = {"x": np.arange(999, dtype=np.float32)[:, None]}
+    assert work(optimized(y, feed=feed))[:3] == ["MatMul", "add", "div"]
 
 
 def test_a_leaky_relu_does_not_keep_batch_norm_out_of_a_convolution():
@@ -103,23 +126,23 @@ def test_a_leaky_relu_does_not_keep_batch_norm_out_of_a_convolution():
 def test_infinity_and_nan_pass_through_a_folded_layer():
     x = np.ones((3, 6), np.float32)
     x[0, 1], x[1, 2] = np.inf, np.nan
-    y = mul(MatMul()(tensor(3, 6), weights(6, 3)), np.array([2, 0, -1]))
+    y = add(mul(MatMul()(tensor(3, 6), weights(6, 3)), np.array([2, 0, -1])), 1)
     graph = optimized(y, feed={"x": x})
-    assert work(graph) == ["MatMul"]
+    assert work(graph) == ["MatMul", "add"]
     assert np.isfinite(reference.run(graph, {"x": x})["y0"]).sum() == 3
 
 
 def test_the_folded_layer_has_the_last_name_and_both_sources():
     first, second = Source("conv1", "Conv"), Source("bn1", "BatchNormalization")
     raw = replace(conv(X, 5), name="raw", sources=(first,))
-    graph = optimized(replace(mul(raw, weights(5)), name="scaled", sources=(second,)))
+    graph = optimized(replace(mul(raw, 3), name="scaled", sources=(second,)))
     assert graph.tensors["scaled"].sources == (first, second)
     assert "raw" not in graph.tensors
 
 
 def test_a_dynamically_quantised_model_keeps_the_order_of_its_arithmetic():
-    y = mul(sub(X, 128), 0.015)
+    y = mul(sub(conv(X, 5), 128), 0.015)
     scale = replace(
         build.reduce("max", y, range(4)), sources=(Source("q", "DynamicQuantizeLinear"),)
     )
-    assert work(optimized(div(y, scale)))[:2] == ["add", "mul"]
+    assert work(optimized(div(y, scale)))[:3] == ["Conv", "add", "mul"]

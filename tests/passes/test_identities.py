@@ -39,7 +39,7 @@ def gather(x, axis, indices):
         Concat(1)(X),
         Reduce("max", (1,))(X),
         build.mul(np.ones(11), X),
-        build.add(X, 0),
+        build.add(X, -0.0),
         build.sub(X, 0),
         build.div(X, 1),
         build.flip(build.flip(X, 2), 2),

@@ -1,15 +1,15 @@
-"""Merging constant scales and offsets with each other, and into weights.
+"""Folding constant scales and offsets into a convolution or matrix product, as for batch norm.
 
-These rules round differently from the source, so they leave alone floats narrower than 32 bits,
-extreme constants, and the nodes in `before_jumps`. None duplicates work or weights.
+A product's sum is rounded anyway, so these rules change its rounding and not its conditioning.
+The same algebra on any other tensor could move a constant across an exact cancellation, so
+elementwise steps stay as the model has them. No rule duplicates work or weights.
 """
 
-from collections.abc import Callable
 from math import prod
 
 import numpy as np
 
-from netkiln.ir import Array, Graph, Node, Shared
+from netkiln.ir import Array, Graph, Node, Shared, dims
 from netkiln.ir.types import is_float
 from netkiln.ops import (
     Cast,
@@ -25,12 +25,14 @@ from netkiln.ops import (
     build,
 )
 from netkiln.ops.quantized import scales_at_run_time
-from netkiln.passes.patterns import is_all, value_of
+from netkiln.passes.patterns import is_all, is_guard, value_of
 
-#: Moving a larger offset could cancel the digits that matter, as in `(x + 2**23) - 2**23`.
-_MAX_OFFSET = 2.0**10
+#: Scaling a larger bias apart from its sums could cancel the digits that matter.
+_MAX_BIAS = 2.0**8
 #: A factor beyond this, or below its reciprocal, may be there to overflow or to vanish.
 _MAX_FACTOR = 2.0**40
+#: Beside a weight of this size, what the others lose to underflow does not count.
+_LEAST_WEIGHT = 2.0**-80
 
 _JUMPS = frozenset({"floor", "ceil", "trunc", "round", "sign", "rem", "mod", "eq"})
 
@@ -72,97 +74,86 @@ def _step(node: Node, function: str) -> tuple[Node, Array] | None:
     return None
 
 
-def _combined(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array | None:
-    """`function(a, b)`, unless that leaves the normal floats or is larger than both."""
-    if prod(np.broadcast_shapes(a.shape, b.shape)) > max(a.size, b.size):
+def _scale(node: Node) -> tuple[Node, Array] | None:
+    """`node` as a tensor times a constant, which has one value or one for each channel."""
+    if not (step := _step(node, "mul") or _step(node, "div")):
         return None
-    try:
-        with np.errstate(all="raise"):
-            return np.asarray(function(a, b))
-    except FloatingPointError:
+    x, c = step
+    if c.ndim > x.rank or not (c.size == 1 or c.size == c.shape[-1] == x.shape[-1]):
         return None
+    if node.op == Map("mul"):
+        return x, c.reshape(-1)
+    return (x, 1 / c.reshape(-1)) if np.abs(c).min() >= 1 / _MAX_FACTOR else None
 
 
-def _is_small(offset: Array) -> bool:
-    return bool(np.abs(offset).max() <= _MAX_OFFSET)
-
-
-def divide_as_multiply(node: Node, shared: Shared) -> Node | None:
-    """Only where the product can then merge: a lone division keeps its exact rounding."""
-    if not (step := _step(node, "div")):
+def _biased_product(node: Node, shared: Shared) -> tuple[Node, Array | None] | None:
+    """`node` as a product and perhaps a small bias, if nothing else reads either."""
+    product, bias = _step(node, "add") or (node, None)
+    if not isinstance(product.op, Conv | MatMul) or shared(node) or shared(product):
         return None
-    x, divisor = step
-    if (factor := _combined(np.divide, np.ones((), x.dtype), divisor)) is None:
+    fits = bias is None or (product.shape == node.shape and np.abs(bias).max() <= _MAX_BIAS)
+    return (product, bias) if fits else None
+
+
+def _with_scaled_weights(product: Node, x: Node, scale: Array, shared: Shared) -> Node | None:
+    """`product` of `x` and its own constant weights times `scale`, if those keep their range."""
+    weights = value_of(product.inputs[1])
+    if weights is None or shared(product.inputs[1]):
         return None
-    product = build.mul(x, factor)
-    return merge_steps(product, shared) or scale_after_product(product, shared)
+    with np.errstate(all="ignore"):
+        scaled = weights * scale
+    largest = max(scaled.max(initial=0), -scaled.min(initial=0))
+    in_range = _LEAST_WEIGHT <= largest < np.inf or not scale.any()
+    return product.op(x, build.constant(scaled)) if in_range else None
 
 
-def merge_steps(node: Node, shared: Shared) -> Node | None:
-    """A chain of multiplies and adds becomes one multiply and then one add."""
-    if not isinstance(node.op, Map) or shared(node.inputs[0]):
+def merge_biases(node: Node, shared: Shared) -> Node | None:
+    """A product's bias takes in the offset after it."""
+    if not (step := _step(node, "add")) or not (found := _biased_product(step[0], shared)):
         return None
-    if outer := _step(node, "mul"):
-        y, c = outer
-        if (inner := _step(y, "mul")) and (both := _combined(np.multiply, inner[1], c)) is not None:
-            return build.mul(inner[0], both)
-        if (inner := _step(y, "div")) and (both := _combined(np.divide, c, inner[1])) is not None:
-            return build.mul(inner[0], both)
-        if inner := _step(y, "add"):
-            offset = _combined(np.multiply, inner[1], c)
-            if offset is not None and _is_small(offset) and _is_small(inner[1]):
-                return build.add(build.mul(inner[0], c), offset)
-    elif (outer := _step(node, "add")) and (inner := _step(outer[0], "add")):
-        both = _combined(np.add, inner[1], outer[1])
-        if both is not None and _is_small(inner[1]):
-            return build.add(inner[0], both)
-    return None
-
-
-def _own_weights(node: Node, shared: Shared) -> Array | None:
-    """The weights of a convolution or matrix product, if constant and read by nothing else."""
-    if isinstance(node.op, Conv | MatMul) and not shared(node.inputs[1]):
-        return value_of(node.inputs[1])
-    return None
-
-
-def _per_channel(scale: Array, x: Node) -> Array | None:
-    """`scale` as a vector, if it varies along the last axis of `x` alone and keeps its shape."""
-    fits = scale.size == 1 or (scale.size == scale.shape[-1] == x.shape[-1])
-    return scale.reshape(-1) if fits and scale.ndim <= x.rank else None
-
-
-def _reweighted(product: Node, x: Node, weights: Array, scale: Array) -> Node | None:
-    try:
-        with np.errstate(all="ignore", over="raise", invalid="raise"):
-            return product.op(x, build.constant(weights * scale))
-    except FloatingPointError:
+    (product, bias), offset = found, step[1]
+    if bias is None or is_guard(offset, bias):
         return None
+    grows = prod(np.broadcast_shapes(bias.shape, offset.shape)) > max(bias.size, offset.size)
+    return None if grows else build.add(product, bias + offset)
 
 
 def scale_after_product(node: Node, shared: Shared) -> Node | None:
-    """Batch norm into its convolution, and the like."""
-    if not (step := _step(node, "mul")) or shared(product := step[0]):
+    """A scale goes into the weights and the bias before it.
+
+    Unless the scale is positive, that changes the sign of a zero, which an offset must then hide.
+    """
+    scaled, offset = _step(node, "add") or (node, None)
+    if not (step := _scale(scaled)) or not (found := _biased_product(step[0], shared)):
         return None
-    weights, scale = _own_weights(product, shared), _per_channel(step[1], product)
-    if weights is None or scale is None:
+    (product, bias), scale = found, step[1]
+    if offset is None:
+        allowed = bool((scale > 0).all())
+    else:
+        allowed = not shared(scaled) and not np.signbit(offset[offset == 0]).any()
+    if not allowed or (bias is not None and bias.size not in (1, *bias.shape[-1:])):
         return None
-    return _reweighted(product, product.inputs[0], weights, scale)
+    if (y := _with_scaled_weights(product, product.inputs[0], scale, shared)) is None:
+        return None
+    y = y if bias is None else build.add(y, bias * scale)
+    return y if offset is None else build.add(y, offset)
 
 
 def scale_before_product(node: Node, shared: Shared) -> Node | None:
-    """A scale of the input channels. It holds under padding too, which scales to itself."""
-    weights = _own_weights(node, shared)
-    if weights is None or shared(node.inputs[0]) or not (step := _step(node.inputs[0], "mul")):
+    """A scale of the input channels goes into the weights, unless it could overflow the input.
+
+    This holds under padding too, which scales to itself.
+    """
+    if not isinstance(node.op, Conv | MatMul) or shared(node.inputs[0]):
         return None
-    x, scale = step[0], _per_channel(step[1], step[0])
-    if scale is None:
+    if not (step := _scale(node.inputs[0])) or np.abs(step[1]).max() > 1:
         return None
+    x, scale = step
     if scale.size > 1:
         groups = node.op.groups if isinstance(node.op, Conv) else 1
         scale = scale.reshape(groups, -1).T
-        scale = scale.repeat(weights.shape[-1] // groups, axis=1) if groups > 1 else scale
-    return _reweighted(node, x, weights, scale)
+        scale = scale.repeat(dims.estimate(node.shape[-1]) // groups, 1) if groups > 1 else scale
+    return _with_scaled_weights(node, x, scale, shared)
 
 
-RULES = (divide_as_multiply, merge_steps, scale_after_product, scale_before_product)
+RULES = (merge_biases, scale_after_product, scale_before_product)

@@ -5,7 +5,7 @@ from operator import add
 
 import numpy as np
 
-from netkiln.ir import Dim, Node, Shared, dims
+from netkiln.ir import Dim, Node, Shared, base_of, dims
 from netkiln.ir.types import INT64, is_float
 from netkiln.ops import (
     Broadcast,
@@ -15,6 +15,7 @@ from netkiln.ops import (
     Conv,
     Gather,
     Map,
+    MatMul,
     Pad,
     Pool,
     Reduce,
@@ -48,9 +49,18 @@ def drop_no_op(node: Node, shared: Shared) -> Node | None:
             return x
         case Slice(starts) if all(start == 0 for start in starts):
             return x
-        case Map(function) if function in _NEUTRAL and is_all(node.inputs[1], _NEUTRAL[function]):
+        case Map(function) if function in _NEUTRAL and _is_neutral(function, *node.inputs):
             return x
     return None
+
+
+def _is_neutral(function: str, x: Node, c: Node) -> bool:
+    """Adding +0 turns -0 into +0. The sums of a product start from +0, so they have had that."""
+    if not is_all(c, _NEUTRAL[function]):
+        return False
+    if not is_float(c.dtype) or isinstance(base_of(x).op, Conv | MatMul):
+        return True
+    return bool((np.signbit(np.asarray(value_of(c), np.float64)) == (function == "add")).all())
 
 
 def merge_views(node: Node, shared: Shared) -> Node | None:
@@ -79,7 +89,7 @@ def transpose_as_reshape(node: Node, shared: Shared) -> Node | None:
 
 
 def normalize_arithmetic(node: Node, shared: Shared) -> Node | None:
-    """One spelling for later rules: constants on the right, `x + -c`, and `x * x`."""
+    """One spelling for later rules: constants on the right, `x + -c`, `x * x`, no idle test."""
     match node:
         case Node(Map(function), [Node(Constant()) as c, x]) if function in _COMMUTATIVE:
             return None if isinstance(x.op, Constant) else node.op(x, c)
@@ -88,6 +98,8 @@ def normalize_arithmetic(node: Node, shared: Shared) -> Node | None:
                 return build.add(x, -value)
         case Node(Map("pow"), [x, c]) if x.shape == node.shape and is_all(c, 2):
             return build.mul(x, x)
+        case Node(Map("where"), [test, _, x]) if x.shape == node.shape and is_all(test, False):
+            return x
     return None
 
 

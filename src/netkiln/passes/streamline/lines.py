@@ -13,6 +13,7 @@ from netkiln.ir.types import BOOL, FLOAT32, INT32
 from netkiln.ops import Cast, Map, Requantize, build
 from netkiln.ops.quantized import MULTIPLIER_BITS, SUM_BITS, narrowest
 from netkiln.passes import spread
+from netkiln.passes.patterns import is_guard
 from netkiln.passes.streamline.chains import Chain, Item, Step
 
 #: Scales that differ by less than this share are one scale, rounded along different ways.
@@ -49,8 +50,16 @@ class Line:
 
     @staticmethod
     def of(x: Node) -> Line | None:
-        chain = Chain.of(x)
-        return lines(chain)[-1] if chain else None
+        """None too if `x` adds a guard to an offset: a line would sum the two, and lose it."""
+        if (chain := Chain.of(x)) is None:
+            return None
+        found = lines(chain)
+        for item in chain.items:
+            if isinstance(item, Step) and item.op == Map("add"):
+                a, b = (found[i] for i in item.operands)
+                if a and b and not b.gains and is_guard(b.offset, a.offset):
+                    return None
+        return found[-1]
 
     @property
     def is_clamped(self) -> bool:
@@ -226,6 +235,8 @@ def _stepped(step: Step, a: Line, *others: Line) -> Line | None:
             return a.rounded()
         case Map("add"):
             return a.plus(b)
+        case Map("where") if not (a.gains or b.gains or b.offset.any()):
+            return others[1].times(1 - a.offset)
         case Map("sub"):
             negated = b.times(np.array(-1.0))
             return negated and a.plus(negated)

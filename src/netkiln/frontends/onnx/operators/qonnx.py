@@ -19,6 +19,7 @@ from netkiln.ops import Cast, Constant, Dequantize, Pool, Quantize, Slice, Thres
 from netkiln.ops.build import add, apply, cast, div, mul, sub
 from netkiln.ops.quantized import Rounding, narrowest
 from netkiln.ops.shapes import expect
+from netkiln.passes.patterns import is_all
 
 DOMAINS = (
     "qonnx.custom_op.general",
@@ -77,7 +78,8 @@ def quant(
     rounding_mode: str = "ROUND",
 ) -> Node:
     x, scale, zero_point = _floats(x, scale, zero_point)
-    y, widths = add(div(x, scale), zero_point), [_bits(n) for n in known.floats(bit_width)]
+    y, widths = div(x, scale), [_bits(n) for n in known.floats(bit_width)]
+    y = y if is_all(zero_point, 0) and zero_point.rank <= y.rank else add(y, zero_point)
     if len(set(widths)) > 1:
         if signed and 1 in widths:
             raise UnsupportedError("bipolar channels beside wider ones are not supported")
