@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 from netkiln.ir import Node, Shape, TensorType, dims, walk
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.features import PLAIN
-from netkiln.ir.types import is_float
+from netkiln.ir.types import INT32, is_float
 from netkiln.ops import Cast, Constant, Input, Sizes, build
-from netkiln.passes.fold import symbolic_value
+from netkiln.passes.fold import as_shape
 
 #: Formats give the same thing as a tensor in one version and as an attribute in another.
 Known: TypeAlias = Node | Sequence[float] | float
@@ -56,12 +56,13 @@ def values(x: Known) -> list[Any]:
     """The elements, as numbers or expressions over the open sizes."""
     if not isinstance(x, Node):
         return list(x) if isinstance(x, Sequence) else [x]
-    if isinstance(x.op, Constant):
-        return list(x.op.value.reshape(-1).tolist())
-    if isinstance(x.op, Cast) and is_float(x.dtype) and isinstance(x.inputs[0].op, Sizes):
-        return list(x.inputs[0].op.values)
-    if (symbolic := symbolic_value(x)) is not None:
-        return list(symbolic.flat)
+    match as_shape(x):
+        case Node(Constant(value)):
+            return list(value.reshape(-1).tolist())
+        case Node(Sizes(found)):
+            return list(found)
+        case Node(Cast(dtype), [Node(Sizes(found))]) if is_float(dtype) or dtype == INT32:
+            return list(found)
     raise needs(x)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from netkiln import reference
-from netkiln.ir import Array, Dim, Nested, Node, Shared, dims, limits, walk
+from netkiln.ir import Array, Dim, Nested, Node, Rewriter, Shared, dims, limits, walk
 from netkiln.ir.errors import InputError, ModelError
 from netkiln.ir.types import BOOL, INT64, is_float
 from netkiln.ops import (
@@ -32,8 +32,8 @@ from netkiln.passes import levels
 _MAX_GROWTH = 1 << 20
 _MAX_SYMBOLIC = 64
 _MAX_STEPS = 32
-#: Exporters also compute with sizes in these types, which hold them exactly in practice.
-_SIZE_TYPES = ("int64", "int32", "float32", "float64")
+#: The types in which exporters compute with sizes, and how many bits of an integer each holds.
+_SIZE_TYPES = {"int64": 63, "int32": 31, "float32": 24, "float64": 53}
 #: The limit on the numerator and the denominator of a float that takes part in that.
 _MAX_TERM = 1 << 12
 
@@ -77,8 +77,28 @@ def folded(root: Node) -> Node:
     return build.constant(values[root]) if root.inputs else root
 
 
+def as_shape(root: Node) -> Node:
+    """`root`, folded for use as a shape or an index: its arithmetic on sizes is taken to be exact.
+
+    As data, that arithmetic may wrap or round, so `RULES` fold only what can be proved not to.
+    """
+    steps = walk([root], lambda node: not _is_small(node) or isinstance(node.op, Input))
+    from_sizes = set(steps).issuperset(x for node in steps for x in node.inputs)
+    if not (root.inputs and steps and from_sizes):
+        return root
+    return Rewriter((fold_constants, _fold_sizes, _round_scaled_sizes)).add(root)
+
+
+def _is_small(node: Node) -> bool:
+    return dims.is_static(node.shape) and dims.estimate(*node.shape) <= _MAX_SYMBOLIC
+
+
 def symbolic_value(node: Node) -> Array | None:
-    """A small tensor known at build time, as an object array of dimensions (or bools)."""
+    """A shape or an index known at build time, as an object array of dimensions (or bools)."""
+    return _symbolic(as_shape(node))
+
+
+def _symbolic(node: Node) -> Array | None:
     match node.op:
         case Sizes(values, shape):
             result = np.empty(len(values), object)
@@ -90,7 +110,7 @@ def symbolic_value(node: Node) -> Array | None:
             if (abs(value) <= _MAX_TERM).all() and (value == np.rint(value)).all():
                 return value.astype(INT64).astype(object)
         case Cast(dtype) if dtype.name in _SIZE_TYPES and isinstance(node.inputs[0].op, Sizes):
-            return symbolic_value(node.inputs[0])
+            return _symbolic(node.inputs[0])
     return None
 
 
@@ -126,15 +146,28 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
 }
 
 
-def fold_sizes(node: Node, shared: Shared) -> Node | None:
-    """Shape arithmetic becomes expressions over the open sizes."""
-    if node.dtype.name not in (*_SIZE_TYPES, "bool") or not node.inputs or node.conditions:
-        return None
-    if not dims.is_static(node.shape) or dims.estimate(*node.shape) > _MAX_SYMBOLIC:
-        return None
+def fold_exact_sizes(node: Node, shared: Shared) -> Node | None:
+    """Shape arithmetic becomes expressions over the open sizes, unless it may wrap or round."""
+    result = _fold_sizes(node, shared)
+    if result is None or not isinstance(node.op, Map | Reduce | Cast):
+        return result
+    casts = (x for x in node.inputs if isinstance(x.op, Cast))
+    return result if all(map(_is_exact, (result, *casts))) else None
+
+
+def _is_exact(x: Node) -> bool:
+    """Whether the type of `x` holds every value that its sizes can take."""
+    sizes = x.inputs[0].op if isinstance(x.op, Cast) else x.op
+    values = sizes.values if isinstance(sizes, Sizes) else ()
+    return all(abs(end) < 1 << _SIZE_TYPES[x.dtype.name] for n in values for end in dims.bounds(n))
+
+
+def _fold_sizes(node: Node, shared: Shared) -> Node | None:
     if not all(isinstance(x.op, Constant | Sizes | Cast) for x in node.inputs):
         return None
-    values = [value for x in node.inputs if (value := symbolic_value(x)) is not None]
+    if node.dtype.name not in (*_SIZE_TYPES, "bool") or node.conditions or not _is_small(node):
+        return None
+    values = [value for x in node.inputs if (value := _symbolic(x)) is not None]
     if len(values) < len(node.inputs) or all(dims.is_static(value.flat) for value in values):
         return None
     result: Any
@@ -157,7 +190,7 @@ def fold_sizes(node: Node, shared: Shared) -> Node | None:
     return _from_symbolic(result, node)
 
 
-def round_scaled_sizes(node: Node, shared: Shared) -> Node | None:
+def _round_scaled_sizes(node: Node, shared: Shared) -> Node | None:
     """`int(height * 1.5)`, `ceil((length - 7) / 3 + 1)` and the like."""
     rounded: Callable[[Dim, Dim], Dim]
     match node.op:
@@ -170,15 +203,13 @@ def round_scaled_sizes(node: Node, shared: Shared) -> Node | None:
         case _:
             return None
     x, steps = node.inputs[0], list[tuple[str, Array]]()
-    if not (is_float(x.dtype) and dims.is_static(x.shape)):
-        return None
-    while len(steps) < _MAX_STEPS and dims.estimate(*x.shape) <= _MAX_SYMBOLIC:
+    while len(steps) < _MAX_STEPS and is_float(x.dtype):
         match x:
             case Node(Map("add" | "sub" | "mul" | "div" as function), [x, Node(Constant(value))]):
                 steps.append((function, value))
             case Node(Map("add" | "mul" as function), [Node(Constant(value)), x]):
                 steps.append((function, value))
-            case Node(Cast()) if steps and (sizes := symbolic_value(x)) is not None:
+            case Node(Cast()) if steps and (sizes := _symbolic(x)) is not None:
                 functions, constants = zip(*reversed(steps), strict=True)
                 each = np.frompyfunc(partial(_scaled, rounded, functions), 1 + len(steps), 1)
                 return _from_symbolic(each(sizes, *constants), node)
@@ -216,4 +247,4 @@ def _from_symbolic(result: Any, node: Node) -> Node | None:
     return build.cast(build.sizes(items, shape), node.dtype)
 
 
-RULES = (fold_constants, fold_sizes, round_scaled_sizes, *levels.RULES)
+RULES = (fold_constants, fold_exact_sizes, *levels.RULES)

@@ -24,7 +24,7 @@ from netkiln.ir.types import BOOL, INT64
 from netkiln.ops import Constant, build
 from netkiln.ops.build import apply
 from netkiln.ops.shapes import expect
-from netkiln.passes.fold import symbolic_value
+from netkiln.passes.fold import as_shape, symbolic_value
 
 #: A loop whose shapes change is unrolled: for a few trips by choice, and for more if it must be.
 _FEW_TRIPS, _MAX_UNROLLED = 16, 1024
@@ -34,7 +34,7 @@ _MAX_RESERVED = 4096
 
 def _scalar(value: Value, context: Context) -> Node:
     (x,) = tensors([value])
-    return context.settle(build.reshape(x, ()))
+    return context.settle(as_shape(build.reshape(x, ())))
 
 
 @operator("If")
