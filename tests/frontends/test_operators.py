@@ -67,7 +67,7 @@ def test_einsum(equation, left, right):
     check("Einsum", normal(*left), normal(*right, seed=1), equation=equation)
 
 
-@pytest.mark.parametrize("exponent", [1, 2, 3, 4, 0.5, -0.5, -1, -2])
+@pytest.mark.parametrize("exponent", [1, 2, 3, 4, -1, -2])
 def test_small_powers_need_no_pow(exponent):
     graph = check("Pow", abs(normal(3, 5)) + 0.1, np.float32(exponent))
     assert Map("pow") not in {node.op for node in graph.nodes}
@@ -91,10 +91,10 @@ def test_batch_norm_in_training_mode_takes_the_statistics_of_its_input(shape):
     check("BatchNormalization", normal(*shape) + 2, *statistics, open_axes=[0], **modes)
 
 
-def test_batch_norm_is_one_scale_and_one_shift():
+def test_batch_norm_takes_its_mean_off_before_it_scales():
     statistics = [abs(normal(3, seed=seed)) for seed in range(4)]
     graph = check("BatchNormalization", normal(2, 3, 5, 7), *statistics, opset=9)
-    assert [node.op for node in graph.nodes if node.inputs] == [Map("mul"), Map("add")]
+    assert [node.op for node in graph.nodes if node.inputs] == [Map("sub"), Map("mul"), Map("add")]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ from netkiln.ops.reductions import Combine, identity
 from netkiln.ops.shapes import replaced
 from netkiln.runtime import templates
 
-#: Float32 sums of more terms than this are kept in float64.
+#: Float32 sums of more terms than this are kept in float64, as are products, which may overflow
+#: on their way to a finite result.
 _MAX_FLOAT32_TERMS = 1 << 14
 
 
@@ -48,6 +49,7 @@ def nests(frame: Frame) -> list[Nest]:
 def _accumulator(combine: Combine, dtype: DType, terms: Dim = 1) -> Accumulator:
     if is_float(dtype) and dtype.itemsize <= 4:
         long = combine == "add" and dims.bounds(terms)[1] > _MAX_FLOAT32_TERMS
+        long = long or combine == "mul"
         dtype = np.dtype(np.float64) if long else FLOAT32
     return Accumulator("total", dtype, c.literal(identity(combine, dtype)[()], dtype))
 
@@ -130,7 +132,7 @@ def _cumulative(frame: Frame) -> Nest:
     loops, index, along = _along(node, node.op.axis)
     index, total = (
         replaced(index, node.op.axis, along.index),
-        _accumulator(node.op.combine, node.dtype),
+        _accumulator(node.op.combine, node.dtype, along.count),
     )
     _accumulate(step, node.op.combine, total, step.value(node.inputs[0], index))
     step.finish(index, c.cast(total.dtype, node.dtype, "total"))

@@ -12,6 +12,7 @@ from netkiln.ir import Graph
 from netkiln.ir.errors import ModelError, OptionError
 from netkiln.ir.files import as_path
 from netkiln.ir.limits import admit, limited
+from netkiln.passes.half_precision import compute_in_float32
 from netkiln.runtime import progress
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def read_pinned(model: Model, pins: Pins, limits: object = None) -> Graph:
     name = as_path(model, "model") if isinstance(model, str | PathLike) else "the model"
     try:
         with limited(limits), progress.task("Reading"):
-            return _read(model, pins)
+            return compute_in_float32(_read(model, pins))
     except MemoryError:
         raise ModelError(f"there is not enough memory to read {name}") from None
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from netkiln.frontends.layers import activations, norms, windows
+from netkiln.frontends.layers import activations, arithmetic, norms, windows
 from netkiln.ir import DType, Graph, Node, Range, Rewriter, Shape, Source, dims
 from netkiln.ir.errors import ModelError
 from netkiln.ir.types import INT32, INT64, is_float, is_integer
@@ -158,7 +158,7 @@ class Tensor:
 
     def mean(self, *axes: int) -> Tensor:
         """Of floats. The axes remain, with size 1."""
-        return self._then("Mean", lambda x: build.mean(_floats(x), axes))
+        return self._then("Mean", lambda x: arithmetic.mean(_floats(x), axes))
 
     def relu(self) -> Tensor:
         return self._then("Relu", activations.relu)

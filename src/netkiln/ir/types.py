@@ -28,6 +28,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
+def is_half(dtype: DType) -> bool:
+    """Float16 or bfloat16."""
+    return is_float(dtype) and dtype.itemsize == 2
+
+
 @dataclass(frozen=True)
 class Range:
     """The integers from `low` to `high`; if `bipolar`, only -1 and +1."""

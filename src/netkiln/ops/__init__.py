@@ -1,7 +1,7 @@
 """The operators: each one class, with its type rule and its NumPy meaning."""
 
 from netkiln.ir.sources import Constant, Input
-from netkiln.ops.composites import Composite, Normalize, Softmax
+from netkiln.ops.composites import Composite, Mean, Normalize, Softmax
 from netkiln.ops.control import If, Loop, Result
 from netkiln.ops.elementwise import Bits, Cast, Map
 from netkiln.ops.indexing import Gather, Scatter
@@ -29,6 +29,7 @@ __all__ = [
     "Loop",
     "Map",
     "MatMul",
+    "Mean",
     "Normalize",
     "Pad",
     "Pool",

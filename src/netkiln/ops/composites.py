@@ -1,10 +1,18 @@
 """Operators defined by their expansion into primitives. A target claims one, or has it expanded."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from netkiln.ir import Array, Node, Op, TensorType, walk
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from netkiln.ir import Array, DType, Node, Op, TensorType, walk
 from netkiln.ir.types import FLOAT32, is_float
 from netkiln.ops import build
+from netkiln.ops.elementwise import as_double
+from netkiln.ops.reductions import Reduce
 from netkiln.ops.shapes import expect, expect_axis
 
 
@@ -24,6 +32,14 @@ class Composite(Op):
         return values[result]
 
 
+@dataclass(frozen=True)
+class AlongAxes(Composite):
+    """A function of the floats along some axes. Its meaning is its expansion, rounded once."""
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return super().evaluate(*map(as_double, inputs)).astype(inputs[0].dtype)
+
+
 def _float_along(axes: tuple[int, ...], x: Node) -> TensorType:
     expect(is_float(x.dtype), "the input must be floating-point", x)
     for axis in axes:
@@ -31,26 +47,63 @@ def _float_along(axes: tuple[int, ...], x: Node) -> TensorType:
     return x.type
 
 
-def _widened(x: Node) -> Node:
-    return build.cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
+@dataclass(frozen=True)
+class Mean(AlongAxes):
+    """Summed in float64, so that it cannot overflow and the mean of equal values is exact."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Node) -> TensorType:
+        return Reduce("add", self.axes).infer(*inputs)
+
+    def expand(self, *inputs: Node) -> Node:
+        (x,) = inputs
+        return build.cast(build.mean(build.cast(x, np.float64), self.axes), x.dtype)
 
 
 @dataclass(frozen=True)
-class Softmax(Composite):
+class Softmax(AlongAxes):
     axis: int
 
     def infer(self, *inputs: Node) -> TensorType:
         return _float_along((self.axis,), *inputs)
 
     def expand(self, *inputs: Node) -> Node:
-        x = _widened(inputs[0])
+        (x,) = inputs
         powers = build.apply("exp", build.sub(x, build.reduce("max", x, [self.axis])))
-        shares = build.div(powers, build.reduce("add", powers, [self.axis]))
-        return build.cast(shares, inputs[0].dtype)
+        return build.div(powers, build.reduce("add", powers, [self.axis]))
+
+
+class Moments(NamedTuple):
+    """The mean and the variance are float64, and `centred` has the type of the data."""
+
+    mean: Node
+    centred: Node
+    variance: Node
+
+    @staticmethod
+    def of(x: Node, axes: Iterable[int]) -> Moments:
+        """The mean comes off in two parts, which keeps the digits of data with a large offset."""
+        axes = tuple(axes)
+        mean = build.mean(build.cast(x, np.float64), axes)
+        high = build.cast(mean, x.dtype)
+        low = build.cast(build.sub(mean, build.cast(high, np.float64)), x.dtype)
+        centred = build.sub(build.sub(x, high), low)
+        return Moments(mean, centred, mean_square(centred, axes))
+
+
+def mean_square(x: Node, axes: Iterable[int]) -> Node:
+    """In float64, where no float32 overflows or underflows when it is squared."""
+    wide = build.cast(x, np.float64)
+    return build.mean(build.mul(wide, wide), axes)
+
+
+def deviation(variance: Node, epsilon: float, dtype: DType) -> Node:
+    return build.cast(build.apply("sqrt", build.add(variance, epsilon)), dtype)
 
 
 @dataclass(frozen=True)
-class Normalize(Composite):
+class Normalize(AlongAxes):
     """`(x - mean) / sqrt(variance + epsilon)` over `axes`: the core of layer and instance norm."""
 
     axes: tuple[int, ...]
@@ -60,11 +113,8 @@ class Normalize(Composite):
         return _float_along(self.axes, *inputs)
 
     def expand(self, *inputs: Node) -> Node:
-        x = _widened(inputs[0])
-        centred = build.sub(x, build.mean(x, self.axes))
-        variance = build.mean(build.mul(centred, centred), self.axes)
-        deviation = build.apply("sqrt", build.add(variance, self.epsilon))
-        return build.cast(build.div(centred, deviation), inputs[0].dtype)
+        _, centred, variance = Moments.of(inputs[0], self.axes)
+        return build.div(centred, deviation(variance, self.epsilon, centred.dtype))
 
 
 def row_axis(node: Node) -> int | None:

@@ -150,6 +150,12 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class Demote(Cast):
+    """A float32 result as its operator's half-precision type. Unlike a cast that a model asks for,
+    it need round only where the result is stored."""
+
+
+@dataclass(frozen=True)
 class Bits(Op):
     """The same bits, as another element type of their width."""
 

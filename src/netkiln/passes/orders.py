@@ -20,6 +20,7 @@ from netkiln.ops import (
     Gather,
     Map,
     MatMul,
+    Mean,
     Normalize,
     Pad,
     Pool,
@@ -85,7 +86,7 @@ def reordered(node: Node, order: Order) -> Op | None:
             return Slice(permuted(starts, order), permuted(steps, order), permuted(shape, order))
         case Pad(before, after):
             return Pad(permuted(before, order), permuted(after, order))
-        case Reduce() | Normalize():
+        case Reduce() | Mean() | Normalize():
             return replace(op, axes=tuple(sorted(map(order.index, op.axes))))
         case Concat() | Softmax() | ArgReduce() | Cumulative() | TopK():
             return replace(op, axis=order.index(op.axis))

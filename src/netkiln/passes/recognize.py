@@ -2,7 +2,7 @@
 
 from netkiln.ir import Node, Shared, dims
 from netkiln.ir.types import is_float
-from netkiln.ops import Cast, Constant, Map, Normalize, Reduce, Sizes, Softmax
+from netkiln.ops import Cast, Constant, Map, Mean, Normalize, Reduce, Sizes, Softmax
 from netkiln.passes.patterns import is_all
 
 
@@ -20,7 +20,7 @@ def softmax(node: Node, shared: Shared) -> Node | None:
 def normalize(node: Node, shared: Shared) -> Node | None:
     """`(x - mean) / sqrt(variance + epsilon)`, or the product with the reciprocal root."""
     match node:
-        case Node(Map("div"), [centred, Node(Map("sqrt"), [spread])]):
+        case Node(Map("div"), [centred, root]) if spread := _under_root(root):
             return _normalized(centred, spread)
         case Node(Map("mul"), [a, b]):
             for centred, factor in ((a, b), (b, a)):
@@ -30,10 +30,15 @@ def normalize(node: Node, shared: Shared) -> Node | None:
     return None
 
 
+def _under_root(node: Node) -> Node | None:
+    is_root = node.op == Map("sqrt") or (node.op == Map("pow") and is_all(node.inputs[1], 0.5))
+    return node.inputs[0] if is_root else None
+
+
 def _under_reciprocal_root(node: Node) -> Node | None:
     match node:
-        case Node(Map("div"), [one, Node(Map("sqrt"), [x])]) if is_all(one, 1):
-            return x
+        case Node(Map("div"), [one, root]) if is_all(one, 1):
+            return _under_root(root)
         case Node(Map("pow"), [x, power]) if is_all(power, -0.5):
             return x
     return None
@@ -54,6 +59,8 @@ def _normalized(centred: Node, spread: Node) -> Node | None:
 def _averaged(node: Node) -> tuple[Node, tuple[int, ...]] | None:
     """The tensor and the axes that `node` is the mean of."""
     match node:
+        case Node(Mean(axes), [x]):
+            return x, axes
         case Node(Map("div" | "mul" as function), [Node(Reduce("add", axes), [x]) as total, by]):
             count = dims.product(x.shape[axis] for axis in axes)
             if not is_float(x.dtype) or count == 0 or total.shape != node.shape:

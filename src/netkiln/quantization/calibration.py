@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from netkiln import passes, reference
-from netkiln.ir import Array, Graph, Node
+from netkiln.ir import Array, Graph, Node, rewrite
 from netkiln.ir.errors import InputError, UnsupportedError
 from netkiln.ir.feeds import count_samples
 from netkiln.ir.files import as_path
@@ -20,7 +20,8 @@ from netkiln.ops.fake_quantize import LEVELS, FakeQuantize
 from netkiln.passes.expand import expand
 from netkiln.passes.patterns import value_of
 from netkiln.passes.pre_post_processing import PrePostProcessing
-from netkiln.quantization.scheme import Scheme, in_float32
+from netkiln.passes.streamline.pools import mean_as_sum
+from netkiln.quantization.scheme import Scheme
 from netkiln.runtime import progress
 from netkiln.runtime.build import Runner
 
@@ -60,7 +61,7 @@ class Quantization:
         compile: Callable[[Graph], Runner],
     ) -> None:
         self._compile = lambda graph: compile(scaling.applied(graph))
-        self._float = passes.optimize(in_float32(model))
+        self._float = rewrite(passes.optimize(model), [mean_as_sum])
         self._scheme = Scheme(self._float)
         if not self._scheme.layers:
             raise UnsupportedError(f"{model.name} has nothing to quantise: {_lack(self._float)}")

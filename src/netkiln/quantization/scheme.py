@@ -13,15 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from netkiln.ir import Array, Graph, Node
-from netkiln.ir.types import FLOAT32, INT32, is_float
+from netkiln.ir.types import FLOAT32, INT32
 from netkiln.ops import (
-    Cast,
     Concat,
     Constant,
     Conv,
     Dequantize,
     Gather,
-    Input,
     Map,
     MatMul,
     Pad,
@@ -36,26 +34,6 @@ _LARGEST_WEIGHT = 127
 #: A bias leaves room in an int32 for the sum that it joins.
 _LARGEST_BIAS = 1 << 30
 _LINEAR = ("add", "sub", "mul", "neg")
-
-
-def in_float32(graph: Graph) -> Graph:
-    """`graph` with its half-precision insides widened. Its inputs and outputs keep their types."""
-
-    def is_narrow(node: Node) -> bool:
-        return is_float(node.dtype) and node.dtype.itemsize == 2
-
-    if not any(map(is_narrow, graph.nodes)) or len(list(graph.nested())) > 1:
-        return graph
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        if is_narrow(node) and isinstance(node.op, Constant):
-            new[node] = build.constant(node.op.value, FLOAT32)
-        elif is_narrow(node) and isinstance(node.op, Input | Cast):
-            new[node] = build.cast(new[node.inputs[0]] if node.inputs else node, FLOAT32)
-        else:
-            new[node] = node.with_inputs(new[x] for x in node.inputs)
-    outputs = {name: build.cast(new[y], y.dtype) for name, y in graph.outputs.items()}
-    return graph.mapped(new | {x: x for x in graph.inputs.values()}).with_outputs(outputs)
 
 
 class Scheme:

@@ -1,8 +1,8 @@
-"""Activation functions. Each passes NaN on."""
+"""Activation functions. Each but the thresholded ReLU passes NaN on, as in ONNX."""
 
 import math
 
-from netkiln.frontends.layers.arithmetic import widened
+from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.ir import Node
 from netkiln.ops import build
 from netkiln.ops.build import Operand, add, apply, div, maximum, minimum, mul, sub, where
@@ -22,7 +22,7 @@ def leaky_relu(x: Node, slope: Operand) -> Node:
 
 
 def thresholded_relu(x: Node, threshold: float) -> Node:
-    return where(apply("le", x, threshold), 0, x)
+    return where(apply("lt", threshold, x), x, 0)
 
 
 def elu(x: Node, alpha: float) -> Node:
@@ -72,4 +72,4 @@ def log_softmax(x: Node, axis: int) -> Node:
     top = apply("eq", shifted, 0)
     ties = sub(build.reduce("add", build.cast(top, shifted.dtype), [axis]), 1)
     rest = build.reduce("add", where(top, 0, apply("exp", shifted)), [axis])
-    return build.cast(sub(shifted, apply("log1p", add(ties, rest))), x.dtype)
+    return narrowed(sub(shifted, apply("log1p", add(ties, rest))), x.dtype)

@@ -1,19 +1,29 @@
 """Arithmetic that takes more than one primitive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from netkiln.ir import Dim, Node, dims
-from netkiln.ir.types import FLOAT32, is_float
-from netkiln.ops import Constant, MatMul, build
+from netkiln.ir import Dim, DType, Node, dims
+from netkiln.ir.types import FLOAT32, is_float, is_half
+from netkiln.ops import Constant, MatMul, Mean, build
 from netkiln.ops.build import apply, cast, div, mul
+from netkiln.ops.elementwise import Demote
 from netkiln.ops.shapes import expect
 
 
 def widened(x: Node) -> Node:
     """Narrow floats as float32, for steps whose intermediate values would overflow them."""
     return cast(x, FLOAT32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
+def narrowed(y: Node, dtype: DType) -> Node:
+    """The result of such steps, in the type of its operator."""
+    return (
+        Demote(dtype)(y)
+        if is_half(dtype) and is_float(y.dtype) and y.dtype != dtype
+        else cast(y, dtype)
+    )
 
 
 def floating(x: Node) -> Node:
@@ -47,22 +57,32 @@ def power(x: Node, exponent: Node | float) -> Node:
         if n in (1, 2, 3, 4):
             square = mul(x, x)
             return (x, square, mul(square, x), mul(square, square))[int(n) - 1]
-        if is_float(x.dtype) and n == 0.5:
-            return apply("sqrt", x)
-        if is_float(x.dtype) and n in (-0.5, -1, -2):
-            return div(1, power(x, -n))
+        if is_float(x.dtype) and n in (-1, -2):
+            return power(div(1, x), -n)
     base = floating(x) if is_float(exponent.dtype) else x
-    return cast(apply("pow", base, cast(exponent, base.dtype)), x.dtype)
+    return narrowed(apply("pow", base, cast(exponent, base.dtype)), x.dtype)
 
 
-def mean(x: Node, axes: Sequence[int]) -> Node:
-    return cast(build.mean(widened(x), axes), x.dtype) if axes else x
+def weighted(x: Node, weight: Node) -> Node:
+    """A term of an interpolation. With no weight it takes no part, even if it is not finite."""
+    return mul(build.where(apply("eq", weight, 0), 0, x), weight)
+
+
+def mean(x: Node, axes: Iterable[int]) -> Node:
+    axes = tuple(sorted(build.axis_of(x, axis) for axis in axes))
+    return Mean(axes)(x) if axes and is_float(x.dtype) else build.mean(x, axes)
+
+
+def root_of_powers(x: Node, p: float, total: Callable[[Node], Node]) -> Node:
+    """`total(|x| ** p) ** (1 / p)`. In float64, the powers neither overflow nor underflow."""
+    expect(p > 0, "a norm's order must be positive", x)
+    wide = cast(x, np.float64)
+    summed = total(power(wide if p % 2 == 0 else apply("abs", wide), p))
+    return narrowed(apply("sqrt", summed) if p == 2 else power(summed, 1 / p), x.dtype)
 
 
 def lp_norm(x: Node, axes: Sequence[int], p: float) -> Node:
-    expect(p > 0, "a norm's order must be positive", x)
-    sizes = floating(x) if p % 2 == 0 else apply("abs", floating(x))
-    return cast(power(build.reduce("add", power(sizes, p), axes), 1 / p), x.dtype)
+    return root_of_powers(x, p, lambda powers: build.reduce("add", powers, axes))
 
 
 def log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
@@ -70,7 +90,7 @@ def log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
     top = build.reduce("max", wide, axes)
     top = build.where(apply("lt", apply("abs", top), np.inf), top, 0)
     total = build.reduce("add", apply("exp", build.sub(wide, top)), axes)
-    return cast(build.add(apply("log", total), top), x.dtype)
+    return narrowed(build.add(apply("log", total), top), x.dtype)
 
 
 def matmul(a: Node, b: Node) -> Node:

@@ -1,7 +1,7 @@
 """Determinants, by Gaussian elimination with partial pivoting."""
 
 from netkiln.frontends.layers import control
-from netkiln.frontends.layers.arithmetic import widened
+from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.frontends.layers.rearranging import take_along
 from netkiln.ir import Dim, Node
 from netkiln.ops import ArgReduce, build
@@ -29,4 +29,4 @@ def determinant(x: Node) -> Node:
 
     one = build.broadcast(build.like(1, matrix), (*batch, 1, 1))
     _, product = control.loop(n, [matrix, one], eliminate)
-    return build.cast(build.reshape(product, batch), x.dtype)
+    return narrowed(build.reshape(product, batch), x.dtype)

@@ -1,11 +1,14 @@
 """Normalisation layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from netkiln.frontends.layers.arithmetic import power, widened
+import numpy as np
+
+from netkiln.frontends.layers.arithmetic import narrowed, power, widened
 from netkiln.ir import Node, dims
 from netkiln.ops import Normalize, Pool, Window, build
 from netkiln.ops.build import add, apply, cast, div, mul, reshape, sub
+from netkiln.ops.composites import deviation, mean_square
 from netkiln.ops.shapes import expect
 
 
@@ -20,17 +23,10 @@ def affine(x: Node, scale: Node, shift: Node) -> Node:
 
 
 def batch_norm(x: Node, gain: Node, bias: Node, mean: Node, variance: Node, epsilon: float) -> Node:
-    gain, bias, mean, variance = (cast(p, widened(x).dtype) for p in (gain, bias, mean, variance))
-    scale = div(gain, apply("sqrt", add(variance, epsilon)))
-    return affine(x, scale, sub(bias, mul(mean, scale)))
-
-
-def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
-    """The mean and the variance, without `axes`."""
-    shape = [n for axis, n in enumerate(x.shape) if axis not in axes]
-    mean = build.mean(widened(x), axes)
-    centred = sub(widened(x), mean)
-    return reshape(mean, shape), reshape(build.mean(mul(centred, centred), axes), shape)
+    """The mean comes off first, since it may cancel a large offset."""
+    wide = widened(x)
+    scale = div(cast(gain, wide.dtype), deviation(cast(variance, np.float64), epsilon, wide.dtype))
+    return narrowed(affine(sub(wide, per_channel(wide, mean)), scale, bias), x.dtype)
 
 
 def normalize(x: Node, axes: Iterable[int], epsilon: float) -> Node:
@@ -46,7 +42,7 @@ def group_normalize(x: Node, groups: int, epsilon: float) -> Node:
 
 def rms_normalize(x: Node, axes: Iterable[int], epsilon: float) -> Node:
     wide = widened(x)
-    return cast(div(wide, apply("sqrt", add(build.mean(mul(wide, wide), axes), epsilon))), x.dtype)
+    return narrowed(div(wide, deviation(mean_square(wide, axes), epsilon, wide.dtype)), x.dtype)
 
 
 def local_response(x: Node, size: int, alpha: float, beta: float, bias: float, below: int) -> Node:
@@ -59,4 +55,4 @@ def local_response(x: Node, size: int, alpha: float, beta: float, bias: float, b
     level = add(mul(squares, alpha / size), bias)
     root = apply("sqrt", level)
     divisor = mul(root, apply("sqrt", root)) if beta == 0.75 else power(level, beta)
-    return cast(div(widened(x), divisor), x.dtype)
+    return narrowed(div(widened(x), divisor), x.dtype)

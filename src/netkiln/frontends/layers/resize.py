@@ -7,7 +7,7 @@ from functools import reduce
 
 from netkiln.frontends import known
 from netkiln.frontends.layers.activations import clip
-from netkiln.frontends.layers.arithmetic import floating
+from netkiln.frontends.layers.arithmetic import floating, narrowed, weighted
 from netkiln.frontends.layers.rearranging import along, repeat
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.errors import ModelError
@@ -73,7 +73,7 @@ def resize(x: Node, targets: Sequence[Target], how: Sampling) -> Node:
             beyond.append(along(x, target.axis, outside))
     for outside in beyond:
         y = where(outside, how.outside, y)
-    return repeat(cast(y, x.dtype), tuple(repeats), each=True)
+    return repeat(narrowed(y, x.dtype), tuple(repeats), each=True)
 
 
 def _positions(n: Dim, target: Target, coordinates: str) -> Node:
@@ -132,7 +132,7 @@ def _interpolated(x: Node, target: Target, at: Node, how: Sampling) -> Node:
         total = reduce(add, weights)
         weights = [div(w, total) for w in weights]
     terms = (
-        mul(_picked(x, axis, tap), along(x, axis, cast(w, x.dtype)))
+        weighted(_picked(x, axis, tap), along(x, axis, cast(w, x.dtype)))
         for tap, w in zip(taps, weights, strict=True)
     )
     return reduce(add, terms)

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from netkiln.frontends.layers.activations import clip
+from netkiln.frontends.layers.arithmetic import weighted
 from netkiln.frontends.layers.rearranging import unsqueeze
 from netkiln.frontends.layers.resize import Sampling, filter_weight
 from netkiln.ir import Dim, Node
@@ -68,7 +69,7 @@ def terms(image: Node, batch: Node, axes: Sequence[Sequence[Tap]]) -> list[Node]
     result = []
     for taps in itertools.product(*axes):
         weight = unsqueeze(reduce(mul, (tap.weight for tap in taps)), [-1])
-        result.append(mul(Gather(0)(image, batch, *(tap.place for tap in taps)), weight))
+        result.append(weighted(Gather(0)(image, batch, *(tap.place for tap in taps)), weight))
     return result
 
 

@@ -1,14 +1,16 @@
 """Convolutions and pools."""
 
 from dataclasses import replace
-from math import prod
+from itertools import groupby, product
+from math import gcd, prod
 
-from netkiln.frontends.layers.arithmetic import power, widened
+from netkiln.frontends.layers.arithmetic import narrowed, root_of_powers, widened
 from netkiln.frontends.layers.rearranging import extend
 from netkiln.ir import Node, Shape, dims
 from netkiln.ops import Conv, Gather, Iota, Pool, Window, build
-from netkiln.ops.build import add, apply, cast, mul, positions, reshape, transpose
+from netkiln.ops.build import add, apply, mul, positions, reshape, transpose
 from netkiln.ops.shapes import expect
+from netkiln.passes.streamline.lines import Line
 
 
 def channels_last(x: Node) -> Node:
@@ -71,26 +73,39 @@ def conv_transpose(x: Node, w: Node, bias: Node | None, window: Window, groups: 
     """`w` is `[channels, filters in a group, *window]`. Padding crops the output; if negative,
     it extends it.
 
-    Output `q * stride + phase` depends only on the taps `t * stride + phase`, so one plain
-    convolution computes all the phases as extra filters, and they are then interleaved.
+    Output `q * stride + phase` depends only on the taps `t * stride + phase`, so plain convolutions
+    compute the phases as extra filters, which are then interleaved. Phases with the same taps share
+    a convolution. Where the input is quantised they all do, with zeros for the taps that some lack:
+    otherwise those zeros would turn an infinity into NaN.
     """
     expect(groups > 0 and w.shape[0] % groups == 0, f"cannot form {groups} groups", x, w)
     rank, strides, space = len(window.size), window.strides, x.shape[2:]
     wanted = transposed_space(window, space)
     dilations = tuple(d if s == 1 else 1 for d, s in zip(window.dilations, strides, strict=True))
     weights = _phase_weights(w, window, groups)
-    taps = dims.static(weights.shape[:rank])
+    taps, is_quantized = dims.static(weights.shape[:rank]), Line.of(x) is not None
 
-    before, after, skipped = [], [], []
+    before, after, skipped, used = [], [], [], []
     for axis, stride in enumerate(strides):
-        reach, crop = (taps[axis] - 1) * dilations[axis], window.before[axis]
-        before.append(dims.maximum(reach - crop // stride, 0))
-        after.append(dims.maximum(dims.ceil_div(crop + wanted[axis], stride) - space[axis], 0))
+        whole, crop = range(taps[axis]), window.before[axis]
+        used.append([whole] * stride if is_quantized else _phase_taps(window, axis, len(whole)))
+        reach = whole[-1] * dilations[axis]
+        first = max(own[0] for own in used[-1] if own)
+        spare = max(whole[-1] - own[-1] for own in used[-1] if own)
+        before.append(dims.maximum(reach - crop // stride, first))
+        after.append(dims.maximum(dims.ceil_div(crop + wanted[axis], stride) - space[axis], spare))
         skipped.append(crop - (reach - before[axis]) * stride)
     plain = Window(taps, (1,) * rank, dilations, tuple(before), tuple(after))
-    y = Conv(plain, groups)(channels_last(x), weights)
 
-    batch, *coarse, _ = y.shape
+    pieces, start = [], 0
+    for own_taps, phases in groupby(product(*used)):
+        count = len(list(phases))
+        own_weights = build.narrow(weights, -2, start, count)
+        pieces.append(_phases(channels_last(x), own_weights, plain, own_taps))
+        start += count
+    y = build.concat(pieces, -1)
+
+    batch, *coarse = y.shape[: rank + 1]
     y = reshape(y, (batch, *coarse, groups, *strides, w.shape[1]))
     pairs = (i for axis in range(1, rank + 1) for i in (axis, axis + rank + 1))
     y = transpose(y, (0, *pairs, rank + 1, y.rank - 1))
@@ -101,8 +116,36 @@ def conv_transpose(x: Node, w: Node, bias: Node | None, window: Window, groups: 
     return channels_first(_biased(y, bias))
 
 
+def _phase_taps(window: Window, axis: int, taps: int) -> list[range]:
+    """For each phase along `axis`, which of the `taps` in `_phase_weights` are its own."""
+    stride = window.strides[axis]
+    gap = window.dilations[axis] if stride > 1 else 1
+    places = range((window.size[axis] - 1) * gap, -1, -gap)
+    found = ([taps - 1 - at // stride for at in places if at % stride == p] for p in range(stride))
+    return [
+        range(own[0], own[-1] + 1, gap // gcd(gap, stride)) if own else range(0) for own in found
+    ]
+
+
+def _phases(x: Node, weights: Node, window: Window, taps: tuple[range, ...]) -> Node:
+    """The convolution with these `taps` of `window`. If there are groups, they have an axis."""
+    *_, channels, groups, phases, filters = weights.shape
+    lead = (x.shape[0], *window.positions(x.shape[1:-1]))
+    shape = (*lead, *[groups] * (groups != 1), phases * filters)
+    if not all(taps):
+        return build.broadcast(build.like(0, x), shape)
+    axes = []
+    for axis, own in enumerate(taps):
+        weights = build.narrow(weights, axis, own[0], len(own), own.step)
+        before = window.before[axis] - own[0]
+        after = window.after[axis] - (window.size[axis] - 1 - own[-1])
+        axes.append((len(own), 1, window.dilations[axis] * own.step, before, after))
+    weights = reshape(weights, (*map(len, taps), channels, groups * phases * filters))
+    return reshape(Conv(Window(*zip(*axes, strict=True)), dims.estimate(groups))(x, weights), shape)
+
+
 def _phase_weights(w: Node, window: Window, groups: int) -> Node:
-    """`[*taps, channels in a group, groups * phases * filters in a group]`, the taps reversed."""
+    """`[*taps, channels in a group, groups, phases, filters in a group]`, the taps reversed."""
     channels, filters, *_ = w.shape
     w = reshape(w, (groups, channels // groups, *w.shape[1:]))
     for i in reversed(range(len(window.size))):
@@ -116,7 +159,7 @@ def _phase_weights(w: Node, window: Window, groups: int) -> Node:
         w = reshape(extend(w, axis, taps * stride), (*head, taps, stride, *tail))
         w = build.flip(w, axis)
     order = (*range(3, w.rank, 2), 1, 0, *range(4, w.rank, 2), 2)
-    shape = (*w.shape[3::2], channels // groups, groups * prod(window.strides) * filters)
+    shape = (*w.shape[3::2], channels // groups, groups, prod(window.strides), filters)
     return reshape(transpose(w, order), shape)
 
 
@@ -169,11 +212,9 @@ def average_pool(x: Node, window: Window, ceil: bool = False, count_padding: boo
     counts = build.like(prod(window.size), sums)
     if counting.is_padded:
         counts = Pool("add", counting)(build.broadcast(build.like(1, sums), (1, *space, 1)))
-    return channels_first(cast(build.div(sums, counts), x.dtype))
+    return channels_first(narrowed(build.div(sums, counts), x.dtype))
 
 
 def lp_pool(x: Node, window: Window, p: float, ceil: bool = False) -> Node:
-    expect(p > 0, "a norm's order must be positive", x)
     window = overhanging(window, x.shape[2:]) if ceil else window
-    powers = power(build.apply("abs", widened(channels_last(x))), p)
-    return channels_first(cast(power(Pool("add", window)(powers), 1 / p), x.dtype))
+    return channels_first(root_of_powers(channels_last(x), p, Pool("add", window)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from netkiln.ir import Graph, Node, dims, walk
 from netkiln.ir.types import is_float
-from netkiln.ops import Cast, Concat, Conv, Gather, Map, MatMul, Pad, Pool, Reduce
+from netkiln.ops import Cast, Concat, Conv, Gather, Map, MatMul, Mean, Pad, Pool, Reduce
 from netkiln.ops.quantized import scales_at_run_time
 from netkiln.passes.streamline.chains import Chain
 from netkiln.passes.streamline.operands import NotIntegerError
@@ -51,7 +51,7 @@ def _before(quantizer: Node, inner: set[Node]) -> Iterator[tuple[Node, str]]:
     for x in (x for node in (*steps, quantizer) for x in node.inputs):
         if x not in inner or not is_float(x.dtype) or _passes(x) or isinstance(x.op, Conv | MatMul):
             continue
-        if not isinstance(x.op, Pool | Reduce | Pad | Concat | Gather):
+        if not isinstance(x.op, Mean | Pool | Reduce | Pad | Concat | Gather):
             yield x, "it has no integer form. Move it after the last quantiser, or replace it"
         elif isinstance(x.op, Pool | Reduce) and not dims.is_static(x.inputs[0].shape[1:]):
             yield x, "its window depends on an open size. Pin the shapes"

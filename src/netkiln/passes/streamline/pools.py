@@ -8,7 +8,7 @@ import numpy as np
 
 from netkiln.ir import Array, Node, Range, Shared, dims
 from netkiln.ir.types import INT32, is_float, is_integer
-from netkiln.ops import Cast, Constant, Pool, Quantize, Reduce, Threshold, build
+from netkiln.ops import Cast, Constant, Mean, Pool, Quantize, Reduce, Threshold, build
 from netkiln.passes import spread
 from netkiln.passes.fold import folded
 from netkiln.passes.streamline.chains import Chain, credited, through
@@ -46,6 +46,16 @@ def _count(pool: Node, axes: set[int]) -> int | None:
         return prod(pool.op.window.size)
     sizes = [pool.inputs[0].shape[axis] for axis in axes]
     return prod(dims.static(sizes)) if dims.is_static(sizes) else None
+
+
+def mean_as_sum(node: Node, shared: Shared) -> Node | None:
+    """The other rules, and post-training quantisation, know a mean as a sum and a division."""
+    return build.mean(node.inputs[0], node.op.axes) if isinstance(node.op, Mean) else None
+
+
+def mean_of_levels(node: Node, shared: Shared) -> Node | None:
+    summed = mean_as_sum(node, shared)
+    return summed if summed and Chain.of(node.inputs[0]) else None
 
 
 def sum_of_levels(node: Node, shared: Shared) -> Node | None:
@@ -177,5 +187,5 @@ def _mirror(levels: Range, falling: Array) -> Callable[[Node], Node]:
     return lambda x: Quantize(levels)(build.add(build.mul(build.cast(x, np.float64), sign), origin))
 
 
-RULES = (sum_of_levels, extreme_of_levels, quantize_before_pool)
+RULES = (mean_of_levels, sum_of_levels, extreme_of_levels, quantize_before_pool)
 LATE_RULES = (sum_in_fixed_point, extreme_of_sums, threshold_before_pool)

@@ -2,7 +2,6 @@
 
 from netkiln.codegen import c
 from netkiln.ir import Graph, Node, dims
-from netkiln.ops.control import within_bodies
 from netkiln.runtime.build import Build
 from netkiln.targets.cuda import export
 from netkiln.targets.cuda.lowering import lower
@@ -11,7 +10,7 @@ from netkiln.targets.cuda.options import Options
 from netkiln.targets.cuda.plan import Plan
 from netkiln.targets.cuda.runner import CudaRunner as open
 
-__all__ = ["Options", "compile", "open", "supports"]
+__all__ = ["Options", "compile", "lower", "open", "supports"]
 
 
 def supports(node: Node) -> str | None:
@@ -21,7 +20,7 @@ def supports(node: Node) -> str | None:
 
 
 def compile(graph: Graph, options: Options) -> Build:
-    lowered = within_bodies(graph, lambda part: lower(part, options.precision))
+    lowered = lower(graph, options)
     plan = Plan(lowered, options.precision)
     files, recipe = export.export(lowered, plan, options)
     report = {

@@ -12,6 +12,7 @@ from netkiln.ir import Node
 from netkiln.ir.errors import ModelError
 from netkiln.ops import build
 from netkiln.ops.build import apply, div, mul
+from netkiln.ops.composites import Moments
 
 _FUNCTIONS = (
     "ceil floor sign round exp2 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf"
@@ -177,7 +178,7 @@ def mean_variance_normalize(layer: Layer) -> Node:
     axes = [build.axis_of(x, axis) for axis in range(-3 if p.acrossChannels else -2, 0)]
     if p.normalizeVariance:
         return norms.normalize(x, axes, p.epsilon or 1e-6)
-    return build.sub(x, build.mean(x, axes))
+    return Moments.of(x, axes).centred
 
 
 @layer_type("lrn")

@@ -4,7 +4,8 @@ from netkiln.frontends.coreml.operators.registry import Ints, operator
 from netkiln.frontends.layers import norms
 from netkiln.ir import Node
 from netkiln.ops import build
-from netkiln.ops.build import add, apply, mul
+from netkiln.ops.build import add, mul
+from netkiln.ops.composites import deviation
 
 
 @operator
@@ -46,8 +47,9 @@ def layer_norm(
 
 @operator
 def l2_norm(x: Node, epsilon: float = 1e-6) -> Node:
-    squares = build.reduce("add", mul(x, x), (-3, -2, -1))
-    return build.div(x, apply("sqrt", add(squares, epsilon)))
+    wide = build.cast(x, "float64")
+    squares = build.reduce("add", mul(wide, wide), (-3, -2, -1))
+    return build.div(x, deviation(squares, epsilon, x.dtype))
 
 
 @operator

@@ -9,7 +9,7 @@ import numpy as np
 
 from netkiln.frontends import known
 from netkiln.frontends.context import Context
-from netkiln.frontends.layers.arithmetic import widened
+from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.frontends.layers.rearranging import extend, stack, take, unsqueeze
 from netkiln.frontends.onnx.operators import products
 from netkiln.frontends.onnx.operators.indexing import tensor_scatter
@@ -62,7 +62,7 @@ def _scores(q: Node, k: Node, scale: float) -> Node:
 
 
 def _mixed(scores: Node, v: Node) -> Node:
-    return cast(_joined(_grouped_product(Softmax(3)(scores), widened(v))), v.dtype)
+    return narrowed(_joined(_grouped_product(Softmax(3)(scores), widened(v))), v.dtype)
 
 
 def _kept(mask: Node, scores: Node) -> Node:

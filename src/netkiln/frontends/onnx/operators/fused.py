@@ -13,6 +13,7 @@ from netkiln.ir import Node
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.types import INT32
 from netkiln.ops import Gather, Iota, build
+from netkiln.ops.composites import deviation, mean_square
 
 operator("Gelu", domains=MICROSOFT)(activations.gelu)
 operator("SimplifiedLayerNormalization")(rms_normalization)
@@ -105,8 +106,8 @@ def skip_rms_normalization(
     x: Node, skip: Node, gain: Node, bias: Node | None = None, *, epsilon: float = 1e-12
 ) -> list[Node]:
     total = _sum(x, bias, skip)
-    wide = arithmetic.widened(total)
-    factor = arithmetic.power(build.add(build.mean(build.mul(wide, wide), [-1]), epsilon), -0.5)
+    stash = arithmetic.widened(total).dtype
+    factor = build.div(1, deviation(mean_square(total, [-1]), epsilon, stash))
     mean = build.broadcast(build.like(0, factor), factor.shape)
     return [build.mul(norms.rms_normalize(total, [-1], epsilon), gain), mean, factor, total]
 

@@ -6,6 +6,7 @@ from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Node
 from netkiln.ops import build
 from netkiln.ops.build import add, apply, cast, div, mul
+from netkiln.ops.composites import Moments, deviation
 
 
 @operator("BatchNormalization")
@@ -26,7 +27,9 @@ def batch_normalization(
     channels = build.reshape(x, (*x.shape, 1)) if x.rank == 1 else x
     used, running = (mean, variance), []
     if training_mode or outputs > 1:
-        used = norms.moments(channels, [0, *range(2, channels.rank)] if spatial else [0])
+        axes = [0, *range(2, channels.rank)] if spatial else [0]
+        own = Moments.of(arithmetic.widened(channels), axes)
+        used = rearranging.squeeze(own.mean, axes), rearranging.squeeze(own.variance, axes)
         running = [
             add(mul(old, momentum), mul(cast(new, old.dtype), 1 - momentum))
             for old, new in zip((mean, variance), used, strict=True)
@@ -70,14 +73,10 @@ def layer_normalization(
 ) -> list[Node]:
     axes = range(build.axis_of(x, axis), x.rank)
     y = mul(norms.normalize(x, axes, epsilon), scale)
-    stashed = cast(x, element_type(stash_type))
-    mean = build.mean(stashed, axes)
-    variance = build.mean(arithmetic.power(build.sub(stashed, mean), 2), axes)
-    return [
-        y if bias is None else add(y, bias),
-        mean,
-        arithmetic.power(add(variance, epsilon), -0.5),
-    ]
+    mean, _, variance = Moments.of(arithmetic.widened(x), axes)
+    stash = element_type(stash_type)
+    factor = div(1, deviation(variance, epsilon, stash))
+    return [y if bias is None else add(y, bias), cast(mean, stash), factor]
 
 
 @operator("RMSNormalization")
@@ -85,7 +84,7 @@ def rms_normalization(
     x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
     y = norms.rms_normalize(x, range(build.axis_of(x, axis), x.rank), epsilon)
-    return mul(cast(y, scale.dtype), scale)
+    return mul(arithmetic.narrowed(y, scale.dtype), scale)
 
 
 @operator("LpNormalization")

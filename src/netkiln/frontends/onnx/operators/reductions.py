@@ -17,7 +17,7 @@ Reduction: TypeAlias = Callable[[Node, Sequence[int]], Node]
 
 def _log_sum(x: Node, axes: Sequence[int]) -> Node:
     total = build.reduce("add", arithmetic.floating(x), axes)
-    return build.cast(build.apply("log", total), x.dtype)
+    return arithmetic.narrowed(build.apply("log", total), x.dtype)
 
 
 _REDUCTIONS: dict[str, Reduction] = {

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from netkiln.frontends import known
 from netkiln.frontends.layers import activations, norms
+from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.frontends.onnx.files import element_type
 from netkiln.frontends.onnx.operators.movement import slice_
 from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Node
 from netkiln.ops import build
 from netkiln.ops.build import add, apply, mul
+from netkiln.ops.composites import Moments, deviation
 from netkiln.ops.shapes import expect
 
 operator("DynamicSlice")(slice_)
@@ -73,7 +75,6 @@ def mean_variance_normalization(
     normalize_variance: int = 1,
 ) -> Node:
     """The standard's operator, with the attributes that it had before it was one."""
-    axes = range(x.rank) if across_channels else axes
-    centred = build.sub(x, build.mean(x, axes))
-    deviation = apply("sqrt", build.mean(mul(centred, centred), axes))
-    return build.div(centred, add(deviation, epsilon)) if normalize_variance else centred
+    _, centred, variance = Moments.of(widened(x), range(x.rank) if across_channels else axes)
+    divisor = add(deviation(variance, 0, centred.dtype), epsilon)
+    return narrowed(build.div(centred, divisor) if normalize_variance else centred, x.dtype)

@@ -9,7 +9,7 @@ from netkiln.frontends import known
 from netkiln.frontends.context import Context
 from netkiln.frontends.layers import control, sampling
 from netkiln.frontends.layers.activations import clip
-from netkiln.frontends.layers.arithmetic import floating
+from netkiln.frontends.layers.arithmetic import floating, narrowed
 from netkiln.frontends.layers.rearranging import squeeze, take, unsqueeze, with_size
 from netkiln.frontends.layers.sampling import Tap
 from netkiln.frontends.layers.windows import channels_first, channels_last
@@ -44,7 +44,9 @@ def grid_sample(
         return sampling.taps(at, count, mode, "symmetric" if symmetric else padding_mode)
 
     units = (cast(take(grid, -1, rank - 1 - axis), image.dtype) for axis in range(rank))
-    return channels_first(cast(sampling.sample(image, [*map(taps, units, x.shape[2:])]), x.dtype))
+    return channels_first(
+        narrowed(sampling.sample(image, [*map(taps, units, x.shape[2:])]), x.dtype)
+    )
 
 
 @operator("AffineGrid")
@@ -68,7 +70,7 @@ def affine_grid(theta: Node, size: known.Known, *, align_corners: int = 0) -> No
     terms = (
         mul(column, unsqueeze(unit, [-1])) for column, unit in zip(columns, units, strict=True)
     )
-    return cast(reduce(add, terms, shift), theta.dtype)
+    return narrowed(reduce(add, terms, shift), theta.dtype)
 
 
 @operator("DeformConv")
@@ -134,7 +136,7 @@ def roi_align(
     corners = sub(mul(cast(rois, image.dtype), spatial_scale), 0.5 * centred)
     aligned = partial(_aligned, image, bins, centred, sampling_ratio, mode, context)
     if sampling_ratio > 0 or rois.shape[0] == 0:
-        return channels_first(cast(aligned(corners, batch_indices), x.dtype))
+        return channels_first(narrowed(aligned(corners, batch_indices), x.dtype))
 
     def one_region(number: Dim, states: list[Node]) -> control.Block:
         """Each has its own number of samples."""
@@ -143,7 +145,7 @@ def roi_align(
             block.outputs = [squeeze(y, [0])]
         return block
 
-    return channels_first(cast(control.loop(rois.shape[0], [], one_region)[0], x.dtype))
+    return channels_first(narrowed(control.loop(rois.shape[0], [], one_region)[0], x.dtype))
 
 
 def _aligned(

@@ -5,7 +5,7 @@ import numpy as np
 from netkiln.frontends import known
 from netkiln.frontends.known import Known
 from netkiln.frontends.layers import fourier
-from netkiln.frontends.layers.arithmetic import widened
+from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.frontends.layers.rearranging import extend, stack, take
 from netkiln.frontends.onnx.files import element_type
 from netkiln.frontends.onnx.registry import operator
@@ -41,7 +41,7 @@ def dft(
     count = n // 2 + 1 if onesided and not inverse else n
     made = fourier.transform(fourier.Complex(*parts), count, bool(inverse))
     y = stack(made[: 1 if mirrored else 2], -1)
-    return build.cast(build.move_axis(build.div(y, n) if inverse else y, -2, along), x.dtype)
+    return narrowed(build.move_axis(build.div(y, n) if inverse else y, -2, along), x.dtype)
 
 
 @operator("STFT")

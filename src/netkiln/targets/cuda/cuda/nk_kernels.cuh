@@ -76,26 +76,28 @@ template <int THREADS, int LANES, int KEPT, typename Load> struct nk_row {
         for (int at = KEPT * LANES + threadIdx.x % LANES; at < count; at += LANES) visit(at, load(at));
     }
 
-    template <typename Term> __device__ __forceinline__ float sum(Term term) const {
-        float total = 0;
+    template <typename T, typename Term> __device__ __forceinline__ T sum(Term term) const {
+        T total = 0;
         each([&](int, float x) { total += term(x); });
-        return nk_merge<THREADS, LANES, 1>(total, [](float a, float b) { return a + b; });
+        return nk_merge<THREADS, LANES, 1>(total, [](T a, T b) { return a + b; });
     }
 
     template <typename Finish> __device__ __forceinline__ void softmax(Finish finish) const {
         float most = -INFINITY;
         each([&](int, float x) { most = fmaxf(most, x); });
         most = nk_merge<THREADS, LANES, 1>(most, [](float a, float b) { return fmaxf(a, b); });
-        const float scale = 1 / sum([=](float x) { return expf(x - most); });
+        const float scale = 1 / sum<float>([=](float x) { return expf(x - most); });
         each([&](int at, float x) { finish(at, expf(x - most) * scale); });
     }
 
+    /* The sums are doubles, which keep a constant row's mean exact and hold any float's square.
+       The mean comes off in two parts, which keeps the digits of a row with a large offset. */
     template <typename Finish>
     __device__ __forceinline__ void normalize(float epsilon, Finish finish) const {
-        const float mean = sum([](float x) { return x; }) / count;
-        const float variance = sum([=](float x) { return (x - mean) * (x - mean); }) / count;
-        const float scale = 1 / sqrtf(variance + epsilon);
-        each([&](int at, float x) { finish(at, (x - mean) * scale); });
+        const double mean = sum<double>([](double x) { return x; }) / count;
+        const double variance = sum<double>([=](double x) { return (x - mean) * (x - mean); }) / count;
+        const float high = mean, low = mean - high, deviation = sqrt(variance + epsilon);
+        each([&](int at, float x) { finish(at, (x - high - low) / deviation); });
     }
 };
 

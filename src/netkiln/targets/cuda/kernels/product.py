@@ -41,15 +41,15 @@ _FLOATS = {
     "tf32": Math("nk_tf32", FLOAT32, FLOAT32, FLOAT32),
     "f16": Math("nk_f16", _HALF, _HALF, FLOAT32),
 }
-_NARROW = (_FLOATS["f16"], Math("nk_s8", _INT8, _INT8, INT32), Math("nk_u8", _UINT8, _INT8, INT32))
+_BYTES = (Math("nk_s8", _INT8, _INT8, INT32), Math("nk_u8", _UINT8, _INT8, INT32))
 
 
 def lower(node: Node, precision: str) -> Node | None:
     if not isinstance(node.op, Conv | MatMul) or windows.takes(node):
         return None
     x, w = node.inputs
-    narrow = (math for math in _NARROW if (math.left, math.right) == (x.dtype, w.dtype))
-    math = _float_math(w, precision) if node.dtype == FLOAT32 else next(narrow, None)
+    on_bytes = (math for math in _BYTES if (math.left, math.right) == (x.dtype, w.dtype))
+    math = _float_math(w, precision) if node.dtype == FLOAT32 else next(on_bytes, None)
     if math is None or 0 in (*x.shape, *w.shape, *node.shape):
         return None
     if isinstance(node.op, Conv):
