@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-peer test-neon test-synth test-mobilenet test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-quantized bench-scaling bench-memory clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-quantized bench-scaling bench-memory clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -18,7 +18,7 @@ demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln build $(EXAMPLE) --target accel -o build/accel --verify
 
 test: $(VENV)/has-test system-tools
-	$(BIN)/pytest -n 2 -m "not (slow or peer or neon or synth or gpu)" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not (slow or hard_data or peer or neon or synth or gpu)" $(ARGS)
 
 docs: $(VENV)/has-netkiln
 	$(BIN)/python -m netkiln.frontends.onnx.table > docs/operators.md
@@ -37,6 +37,9 @@ test-install: $(VENV)/has-test system-tools
 
 test-slow: $(VENV)/has-test system-tools
 	$(BIN)/pytest -n 2 -m "slow and not (peer or neon or synth)" $(ARGS)
+
+test-hard-data: $(VENV)/has-test
+	$(BIN)/pytest -n 2 -m hard_data tests/numerics $(ARGS)
 
 test-peer: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/pytest -m peer $(ARGS)

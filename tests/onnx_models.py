@@ -5,6 +5,9 @@ import onnx
 import onnxruntime
 from onnx import compose, helper, numpy_helper
 
+from netkiln.ir.types import is_float
+from netkiln.verification.tolerances import compare
+
 node = helper.make_node
 
 
@@ -66,16 +69,21 @@ def normal(*shape, seed=0):
 
 def assert_close(actual, expected, tolerance=1e-4):
     """The numerical contract, for arrays or for mappings from names to arrays."""
-    if isinstance(expected, dict):
-        assert list(actual) == list(expected)
-        for name in expected:
-            assert_close(actual[name], expected[name], tolerance)
-        return
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if "float" not in expected.dtype.name:
-        np.testing.assert_array_equal(actual, expected)
-        return
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
+    for name, got, want in _pairs(actual, expected):
+        distance = compare(got, want, tolerance)
+        assert distance.ok, f"{name} {distance.detail}"
+
+
+def assert_close_to_largest(actual, expected, share):
+    """Within a share of the largest value, which suits a rounding tie or lowered precision."""
+    for name, got, want in _pairs(actual, expected):
+        largest = np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0)
+        distance = compare(got, want, 0, share * largest * is_float(want.dtype))
+        assert distance.ok, f"{name} {distance.detail}"
+
+
+def _pairs(actual, expected):
+    if not isinstance(expected, dict):
+        actual, expected = {"it": actual}, {"it": expected}
+    assert list(actual) == list(expected)
+    return [(name, np.asarray(actual[name]), np.asarray(expected[name])) for name in expected]

@@ -10,7 +10,14 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import netkiln
 from netkiln import passes, reference
-from tests.onnx_models import assert_close, make_model, node, normal, run_onnxruntime
+from tests.onnx_models import (
+    assert_close,
+    assert_close_to_largest,
+    make_model,
+    node,
+    normal,
+    run_onnxruntime,
+)
 from tests.random_quantized import floats_inside
 
 MICROSOFT = "com.microsoft"
@@ -104,7 +111,7 @@ def test_the_keyword_spotters_agree(shared, name):
     for seed in range(10):
         feed = dict.fromkeys(program.inputs, normal(1, 1960, seed=seed) * (1 + seed % 3))
         [actual], [expected] = program.run(feed).values(), run_onnxruntime(path, feed).values()
-        assert_close(actual, expected, 6e-2)
+        assert_close_to_largest(actual, expected, 6e-2)
         assert actual.argmax() == expected.argmax()
 
 

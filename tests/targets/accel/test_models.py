@@ -7,7 +7,7 @@ import netkiln
 from benchmarks.models import CASES, model_path
 from benchmarks.quantized_models import int8_path
 from netkiln import passes, reference
-from tests.onnx_models import assert_close, normal, run_onnxruntime
+from tests.onnx_models import assert_close, assert_close_to_largest, normal, run_onnxruntime
 from tests.targets.accel.float_networks import TYPES, quantised_network
 
 
@@ -36,7 +36,7 @@ def test_keyword_spotting(shared, form, simulator):
     report, outputs = assert_equal_bits(path, {name: x}, simulator=simulator)
     assert host_kinds(report) <= {"QuantizeLinear", "DequantizeLinear", "Softmax", "QLinearSoftmax"}
     for key, y in run_onnxruntime(path, {name: x[0]}).items():
-        assert_close(outputs[key][0], y, 6e-2)
+        assert_close_to_largest(outputs[key][0], y, 6e-2)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_odd_networks_in_each_form_of_onnx_runtimes_quantiser(seed, tmp_path):
     outputs = program.run(feed)
     assert_close(outputs, reference.run(passes.optimize(netkiln.read(path)), feed), 0)
     expected = run_onnxruntime(path, feed, exact_bytes=TYPES[seed % 3] == ("QUInt8", "QInt8"))
-    assert_close(outputs, expected, 2e-2)  # A tie may move a level.
+    assert_close_to_largest(outputs, expected, 2e-2)  # A tie may move a level.
     ends = {"QuantizeLinear", "DequantizeLinear", "Pad"}
     if not host_kinds(program.report) <= ends:
         assert "an average leaves out its padding" in str(program.report["host_reasons"])

@@ -14,7 +14,15 @@ from netkiln.targets.cpu.kernels import (
     selection,
     winograd_tiling,
 )
-from tests.onnx_models import assert_close, make_model, node, normal, one_operator, run_onnxruntime
+from tests.onnx_models import (
+    assert_close,
+    assert_close_to_largest,
+    make_model,
+    node,
+    normal,
+    one_operator,
+    run_onnxruntime,
+)
 
 ISAS = runnable()
 
@@ -63,7 +71,9 @@ def test_winograd_equals_onnx_runtime(x, w, attributes, isa):
     model = one_operator("Conv", data, normal(*w, seed=1), normal(w[0], seed=2), **attributes)
     program = netkiln.compile(model, isa=isa, threads=2)
     assert "winograd" in kinds(program)
-    assert_close(program.run({"x": data}), run_onnxruntime(model, {"x": data}), 1e-5)
+    actual, expected = program.run({"x": data}), run_onnxruntime(model, {"x": data})
+    assert_close(actual, expected)
+    assert_close_to_largest(actual, expected, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -37,14 +38,21 @@ def emulation(tmp_path_factory):
     return build_emulation(tmp_path_factory.mktemp("emulation"))
 
 
+@contextmanager
+def emulated_nvcc(emulation):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NVCC", str(EMULATION / "nvcc"))
+        patch.setenv("EMULATION_LIBRARY", emulation._name)
+        yield
+
+
 @pytest.fixture
-def gpu(emulation, monkeypatch):
+def gpu(emulation):
     """Builds for the cuda target run on an emulated GPU, whose switches and counters this gives."""
-    monkeypatch.setenv("NVCC", str(EMULATION / "nvcc"))
-    monkeypatch.setenv("EMULATION_LIBRARY", emulation._name)
     switches = Switches.in_dll(emulation, "emulated")
     before = {name: getattr(switches, name) for name in SWITCHES.split()[:7]}
-    yield switches
+    with emulated_nvcc(emulation):
+        yield switches
     for name, value in before.items():
         setattr(switches, name, value)
     gc.collect()

@@ -7,6 +7,7 @@ from netkiln import reference
 from netkiln.targets.cuda.kernels import tiles
 from tests.onnx_models import (
     assert_close,
+    assert_close_to_largest,
     make_model,
     node,
     normal,
@@ -19,9 +20,14 @@ from tests.targets.cuda import cases
 TOLERANCES = {"f32": 1e-4, "tf32": 2e-3, "f16": 2e-3}
 
 
+def assert_right(actual, expected, precision):
+    assert_close(actual, expected, 1e-4 if precision == "f32" else 2e-2)
+    assert_close_to_largest(actual, expected, TOLERANCES[precision])
+
+
 def check(model, feed, precision="f32"):
     program = netkiln.compile(model, "cuda", precision=precision)
-    assert_close(program.run(feed), run_onnxruntime(model, feed), TOLERANCES[precision])
+    assert_right(program.run(feed), run_onnxruntime(model, feed), precision)
     return program
 
 
@@ -156,7 +162,7 @@ def test_f16_attention_keeps_a_mask_beyond_its_range(gpu):
 def test_a_recurrent_layer_is_one_graph(gpu, precision):
     model, feed, graphs = cases.recurrent(), {"x": normal(5, 3, 4)}, gpu.graph_launches
     program = check(model, feed, precision)
-    assert_close(program.run(feed), run_onnxruntime(model, feed), TOLERANCES[precision])
+    assert_right(program.run(feed), run_onnxruntime(model, feed), precision)
     assert gpu.graph_launches == graphs + 1
 
 

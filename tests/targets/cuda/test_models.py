@@ -6,7 +6,7 @@ import pytest
 
 import netkiln
 from netkiln.verification import samples
-from tests.onnx_models import assert_close
+from tests.onnx_models import assert_close_to_largest
 
 BENCHMARKS = ["resnet18", "resnet50", "mobilenet_v2", "minilm"]
 SHARED = ["qonnx/cnv_w1a1.onnx", "coreml/squeezenet_fp16.mlmodel"]
@@ -26,7 +26,8 @@ def device(request, monkeypatch):
 
 def check(path, feed, precision="f32"):
     program = netkiln.compile(path, "cuda", precision=precision)
-    assert_close(program.run(feed), netkiln.compile(path).run(feed), program.report["tolerance"])
+    expected = netkiln.compile(path).run(feed)
+    assert_close_to_largest(program.run(feed), expected, program.report["tolerance"])
 
 
 @pytest.mark.parametrize("precision", ["f32", "f16"])
