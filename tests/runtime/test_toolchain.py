@@ -86,3 +86,23 @@ def test_ctrl_c_ends_a_tools_own_children(tmp_path):
         parent.send_signal(signal.SIGINT)
         assert select.select([pipe], [], [], 20)[0]
         assert pipe.read() == b""
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/pod/box", {"pod/cpu.max": "50000 100000", "pod/box/cpu.max": "max 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("4:cpu:/docker/1", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_the_core_count_respects_a_containers_quota(listing, files, expected, tmp_path, monkeypatch):
+    for name, text in {**files, "listing": listing}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(toolchain, "_GROUPS", tmp_path)
+    monkeypatch.setattr(toolchain, "_OWN_GROUPS", tmp_path / "listing")
+    monkeypatch.setattr(toolchain.os, "sched_getaffinity", lambda _: range(64))
+    assert toolchain.cores() == expected

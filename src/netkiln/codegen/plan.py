@@ -116,7 +116,8 @@ class Plan(ABC, Generic[Code]):
 
     @abstractmethod
     def _function(self, step: Step[Code]) -> str:
-        """A kernel's definition, with `NK_KERNEL` where its name goes. Twins share one."""
+        """A kernel's definition, with `NK_KERNEL` where its name goes and `/* NK_SUMMARY */` where
+        its comment does. Twins share one."""
 
     @abstractmethod
     def _start_kernel(self, step: Step[Code], number: int, name: str, status: str | None) -> str:
@@ -143,7 +144,8 @@ class Plan(ABC, Generic[Code]):
         groups = [""]
         for text, (name, step) in self._functions.items():
             groups += [""] * (len(groups[-1]) > _FILE_BYTES)
-            groups[-1] += f"\n{c.comment(_summary(step))}\n{text.replace('NK_KERNEL', name)}"
+            named = text.replace("NK_KERNEL", name)
+            groups[-1] += "\n" + named.replace("/* NK_SUMMARY */", c.comment(_summary(step)))
         values = {
             "kernels": [name for name, _ in self._functions.values()],
             "definitions": groups.pop() if len(groups) == 1 else "",

@@ -1,5 +1,6 @@
 """Running compilers and other tools, and what this machine offers them."""
 
+from netkiln.ir.dims import ceil_div
 import os
 import platform
 import shlex
@@ -22,11 +23,30 @@ Command: TypeAlias = Sequence[str | os.PathLike[str]]
 
 COMPILER_HINT = "Install gcc or clang (`apt install gcc`), or set CC to a C compiler."
 _LINES_SHOWN = 40
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many cores this process may run on, or as many as its container's quota keeps busy."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *_quotas(_GROUPS, _OWN_GROUPS)])
+
+
+@memoize
+def _quotas(root: Path, listing: Path) -> list[int]:
+    """The CPU quotas, in whole cores, of this process's control groups and of those above them."""
+    found = []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            # A group with no quota has no such files, or says "max" or -1.
+            with suppress(OSError, ValueError):
+                texts = ((root / controllers / group / name).read_text() for name in names)
+                quota, period = map(int, " ".join(texts).split())
+                found += [ceil_div(quota, period)] * (quota > 0)
+    return found
 
 
 @memoize

@@ -198,7 +198,8 @@ def code(chain: Chain, machine: Machine) -> Code:
         assert isinstance(op, CpuOp)
         codes.insert(0, part := op.band_code(stage, machine, made * lines.items))
         made *= lines.stride
-        text = part.helpers + part.define(stage, "NK_NOINLINE static int NK_KERNEL")
+        text = part.define(stage, "NK_NOINLINE static int NK_KERNEL")
+        text = f"{part.helpers}/* Stage {number}: {part.kind} */\n{text}\n"
         out.helpers.line(text.replace("NK_KERNEL", f"stage{number}_NK_KERNEL"))
     images = dims.product(shape[:axis])
     parts = ceil_div(shape[axis], band) if machine.threads > 1 else 1

@@ -67,7 +67,8 @@ class Plan(plan.Plan[Code]):
         ):
             out.line("const nk_launch *a = launch;\n(void)worker;")
             out.line(f"if ({out.call('NK_KERNEL', *arguments, 'begin', 'end')}) *a->failed = 1;")
-        return code.helpers + code.define(frame, "static inline int NK_KERNEL") + str(out)
+        kernel = code.define(frame, "static inline int NK_KERNEL")
+        return f"{code.helpers}/* NK_SUMMARY */\n{kernel}\n{out}"
 
     def _start_kernel(self, step: Step[Code], number: int, name: str, status: str | None) -> str:
         code, is_shared = (

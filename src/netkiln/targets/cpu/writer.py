@@ -94,6 +94,7 @@ class KernelWriter(Writer):
             head = self.call(f"NK_NOINLINE static {returns}{name}", *(types[x] + x for x in used))
             with self.helpers.block(head):
                 self.helpers.lines += body + [f"return {result};"] * bool(result)
+            self.helpers.lines.append("")
         self.do(f"{result} = {name}" if result else name, *used)
 
 

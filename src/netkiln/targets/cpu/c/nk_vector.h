@@ -11,11 +11,14 @@
 #define NK_NOINLINE __attribute__((noinline))
 
 #ifdef __clang__
+#define NK_RARE static __attribute__((noinline, unused))
 #define NK_ROLLED
 /* Given a count, clang spends the hint before inlining has made the loop's bounds constant. */
 #define NK_UNROLLED _Pragma("clang loop unroll(full)")
 #pragma clang diagnostic ignored "-Wpass-failed"
 #else
+/* A function that is seldom called, and so is compiled once for all its callers. */
+#define NK_RARE static __attribute__((noinline, noclone, unused))
 /* Keeps gcc from unrolling a short loop before it can vectorise it. */
 #define NK_ROLLED _Pragma("GCC unroll 1")
 #define NK_UNROLLED _Pragma("GCC unroll 64")

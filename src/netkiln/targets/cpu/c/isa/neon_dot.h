@@ -4,7 +4,8 @@
 #define nk_dot_bytes nk_sdot_bytes
 NK_INLINE nk_ints nk_dot_bytes(nk_ints c, nk_ints a, nk_ints w, int is_signed, int small) {
   (void)small;
-  return is_signed ? vdotq_s32(c, (int8x16_t)a, (int8x16_t)w) : nk_dot_widened(c, a, w, 0);
+  if (!is_signed) return nk_dot_widened(c, a, w, 0);
+  return vdotq_s32(c, (int8x16_t)a, (int8x16_t)w);
 }
 
 /* This form of the instruction needs the word in one lane only. */

@@ -50,26 +50,28 @@ NK_INLINE int64_t nk_offset(const void *offsets, int wide, int64_t i) {
 
 /* Whether `lines` runs of `count` floats, `pitch` apart, hold no NaN and no infinity. */
 NK_INLINE int nk_is_finite(const float *x, int64_t count, int64_t lines, int64_t pitch) {
-  nk_vector zeros[4] = {0};
+  nk_vector zeros = {0}; /* x - x is zero or NaN, and a NaN's bits survive an or. */
   float zero = 0;
+  for (; lines > 0 && (count < N || N == 1); lines--, x += pitch)
+    for (int64_t i = 0; i < count; i++) zero += x[i] - x[i];
+#if N > 1
   for (; lines > 0; lines--, x += pitch) {
-    int64_t i = 0;
-    for (; i + 4 * N <= count; i += 4 * N) NK_FOR(j, 4) zeros[j] += 0.0f * NK_LOAD(x + i + j * N);
-    if (count < N)
-      for (; i < count; i++) zero += 0.0f * x[i];
-    NK_FOR(j, 4)
-      if (i + j * N < count) zeros[j] += 0.0f * NK_LOAD(x + nk_dim_min(i + j * N, count - N));
+    NK_N(nk_mask) bits = (NK_N(nk_mask))(NK_LOAD(x + count - N) - NK_LOAD(x + count - N));
+    _Pragma("GCC unroll 4")
+    for (int64_t i = 0; i < count - N; i += N)
+      bits |= (NK_N(nk_mask))(NK_LOAD(x + i) - NK_LOAD(x + i));
+    zeros = (nk_vector)((NK_N(nk_mask))zeros | bits);
   }
-  return zero + NK_N(nk_sum)(zeros[0] + zeros[1] + zeros[2] + zeros[3]) == 0;
+#endif
+  return zero + NK_N(nk_sum)(zeros) == 0;
 }
 
 /* Zero times an infinity or a NaN is NaN. For inputs that hold one, this adds those products which
    `row` of a sparse matrix of `rows` left out. The pitches lead to the next pixel of x, and
    to the next pixel and the next filter of the sums. */
-NK_NOINLINE __attribute__((unused))
-static void nk_add_skipped(const nk_sparse *w, int wide, int64_t row, int64_t rows, const float *x,
-                           int64_t pixels, int filters, int64_t pitch, int64_t pixel_pitch,
-                           int64_t filter_pitch, float *sums) {
+NK_RARE void nk_add_skipped(const nk_sparse *w, int wide, int64_t row, int64_t rows, const float *x,
+                            int64_t pixels, int filters, int64_t pitch, int64_t pixel_pitch,
+                            int64_t filter_pitch, float *sums) {
   int64_t kept = w->starts[row];
   for (int64_t i = w->starts[rows]; i < w->starts[rows + 1]; i++) {
     const int64_t offset = nk_offset(w->offsets, wide, i);

@@ -159,9 +159,10 @@ NK_INLINE void NK_N(nk_planar_tile)(nk_float_form form, const nk_sparse *w, int6
 
 /* One run of a depthwise window, for vector j. Each input is loaded once for all that see it. */
 NK_INLINE void NK_N(nk_slide)(nk_float_form form, nk_vector *c, int j, int member, const float *x,
-                              int64_t pixel, const float *w, int64_t tap_pitch) {
+                              int64_t pixel, const float *w, int64_t first, int64_t tap_pitch) {
   nk_vector weights[NK_MAX_SUMS];
-  if (form.combine == NK_CONVOLVE) NK_FOR(t, form.taps) weights[t] = NK_LOAD(w + t * tap_pitch);
+  if (form.combine == NK_CONVOLVE)
+    NK_FOR(t, form.taps) weights[t] = NK_LOAD(w + first + t * tap_pitch);
   NK_FOR(column, (form.rows - 1) * form.stride + (form.taps - 1) * form.dilation + 1) {
     nk_vector seen = NK_LOAD(x + column * pixel);
 #if N > 1
@@ -195,7 +196,7 @@ NK_INLINE void NK_N(nk_depthwise_tile)(nk_float_form form, const float *x, int64
     NK_FOR(member, form.members) NK_FOR_VECTORS(form) {
       if (form.members > 1) NK_OPAQUE(line); /* Else all the loads wait in registers. */
       const int64_t at = run * form.taps * tap_pitch + member * channels + j * N;
-      NK_N(nk_slide)(form, c, j, member, line + j * N, pixel, w ? w + at : w, tap_pitch);
+      NK_N(nk_slide)(form, c, j, member, line + j * N, pixel, w, at, tap_pitch);
     }
   }
   NK_N(nk_store_tile)(form, c, 0, sums);

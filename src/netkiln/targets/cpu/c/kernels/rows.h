@@ -43,8 +43,7 @@ NK_INLINE void nk_softmax_rows(float *restrict x, int64_t rows, int64_t padded,
 }
 
 /* The plain path, for a row whose sums leave the range of float32. */
-NK_NOINLINE __attribute__((unused))
-static void nk_normalize_wide(float *row, int64_t count, double epsilon) {
+NK_RARE void nk_normalize_wide(float *row, int64_t count, double epsilon) {
   double mean = 0, squares = 0;
   for (int64_t j = 0; j < count; j++) mean += row[j];
   mean /= count;

@@ -43,8 +43,8 @@ NK_INLINE float nk_power(float x, int exponent) {
    Every result gets a rounding error in proportion to the whole patch of inputs, whose sum of
    squares is `energy`. That is harmless unless the result is much smaller than such inputs usually
    give, as it is beside an outlier or where an offset cancels. `floors` holds, for each filter, the
-   least result that is safe at an energy of 1. Some results are small by chance, so most filters
-   have to agree. */
+   least result that is safe at an energy of 1. Some results are small by chance, so most of the
+   first eight filters, or of the first vector, have to agree. */
 NK_INLINE int nk_is_doubtful(nk_winograd_form form, const float *sums, int rows, int columns,
                              float energy, const float *floors) {
   if (!(energy < INFINITY)) return 1;
@@ -56,7 +56,7 @@ NK_INLINE int nk_is_doubtful(nk_winograd_form form, const float *sums, int rows,
   }
   nk_vector votes = {0};
   NK_ROLLED
-  for (int j = 0; j < form.columns; j += N) {
+  for (int j = 0; j < nk_dim_min(form.columns, 8); j += N) {
     const nk_vector floor = NK_LOAD(floors + j) * sqrtf(energy);
     nk_vector most[NK_MAX_POINTS]; /* of minus the magnitudes, for each column of the patch */
     NK_FOR(v, form.across.outputs) most[v] = (nk_vector){0} - INFINITY;
@@ -72,10 +72,9 @@ NK_INLINE int nk_is_doubtful(nk_winograd_form form, const float *sums, int rows,
 
 /* The plain path: adds the direct sums of one patch, for one panel of filters. Its weights are the
    plain ones of nk_late_tile, times `scale`. */
-NK_NOINLINE __attribute__((unused))
-static void nk_direct_patch(const nk_winograd_form *form, const float *x, int64_t line_step,
-                            int64_t pixel_step, int64_t channels, const float *w, float scale,
-                            float *restrict sums) {
+NK_RARE void nk_direct_patch(const nk_winograd_form *form, const float *x, int64_t line_step,
+                             int64_t pixel_step, int64_t channels, const float *w, float scale,
+                             float *restrict sums) {
   const nk_axis down = form->down, across = form->across;
   const int64_t pitch = down.taps * across.taps * form->columns;
   for (int a = 0; a < down.size; a++)

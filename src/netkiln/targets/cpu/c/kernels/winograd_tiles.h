@@ -66,7 +66,7 @@ NK_INLINE void NK_N(nk_to_points)(nk_winograd_form form, const float *restrict x
       in[v] = NK_LOAD(x + u * form.down.stride * line_step + v * form.across.stride * pixel_step);
       squares += in[v] * in[v];
     }
-    energy += squares;
+    energy = NK_N(nk_held)(energy + squares);
     NK_N(nk_line_to_points)(form.across, in, half[u]);
   }
   NK_FOR(v, columns) {
