@@ -184,8 +184,8 @@ NK_INLINE float nk_powf(float x, float y) {
     int finite = (a > 0) & (a < INFINITY), whole = rintf(y) == y;
     int odd = whole & (rintf(0.5f * y) != 0.5f * y);
     size = finite ? size : y == y ? limit : y;
-    size = (y == 0) | ((a == 1) & (whole | (x == 1))) ? 1.0f : size;
-    return (x < 0) & finite & !whole ? NAN : odd ? copysignf(size, x) : size;
+    size = ((y == 0) | ((a == 1) & (whole | (x == 1)))) ? 1.0f : size;
+    return ((x < 0) & finite & !whole) ? NAN : odd ? copysignf(size, x) : size;
 }
 #endif
 
