@@ -17,7 +17,7 @@ demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln build $(EXAMPLE) --target dataflow --target-fps 100000 -o build/fpga
 	$(BIN)/netkiln build $(EXAMPLE) --target accel -o build/accel --verify
 
-test: $(VENV)/has-test system-tools
+test: $(VENV)/has-test $(VENV)/has-synth system-tools
 	$(BIN)/pytest -n 2 -m "not (slow or hard_data or peer or neon or synth or gpu)" $(ARGS)
 
 docs: $(VENV)/has-netkiln
@@ -44,7 +44,7 @@ test-hard-data: $(VENV)/has-test
 test-peer: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/pytest -m peer $(ARGS)
 
-test-neon: $(VENV)/has-test
+test-neon: $(VENV)/has-test system-tools
 	$(BIN)/pytest -n 2 -m neon $(ARGS)
 
 test-synth: $(VENV)/has-test $(VENV)/has-synth system-tools

@@ -94,11 +94,17 @@ def test_ctrl_c_ends_a_tools_own_children(tmp_path):
         ("0::/", {"cpu.max": "250000 100000"}, 3),
         ("0::/pod/box", {"pod/cpu.max": "50000 100000", "pod/box/cpu.max": "max 100000"}, 1),
         ("0::/", {"cpu.max": "max 100000"}, 64),
-        ("4:cpu:/docker/1", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        (
+            "4:cpu:/docker/1",
+            {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"},
+            4,
+        ),
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
     ],
 )
-def test_the_core_count_respects_a_containers_quota(listing, files, expected, tmp_path, monkeypatch):
+def test_the_core_count_respects_a_containers_quota(
+    listing, files, expected, tmp_path, monkeypatch
+):
     for name, text in {**files, "listing": listing}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")

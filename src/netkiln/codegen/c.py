@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from netkiln.ir import Dim, DType, Range, dims
+from netkiln.ir.conditions import Condition
 from netkiln.ir.dims import Atom, Symbol
 from netkiln.ir.errors import UnsupportedError
 from netkiln.ir.types import BOOL, is_float, is_integer
@@ -215,6 +216,12 @@ def dim(d: Dim, name: Callable[[Symbol], str]) -> str:
         text += (" - " if c < 0 else " + ") + " * ".join(factors)
     text = text[3:] if terms[0][1] >= 0 else "-" + text[3:]
     return text if len(terms) == len(factors) == 1 and terms[0][1] >= 0 else f"({text})"
+
+
+def violation(condition: Condition, name: Callable[[Symbol], str]) -> str:
+    """The test, for an `if`, that `condition` does not hold."""
+    left, right = dim(condition.left, name), dim(condition.right, name)
+    return f"{left} {'!=' if condition.exact else '>'} {right}"
 
 
 def comment(text: str) -> str:

@@ -168,7 +168,7 @@ def _top_k(frame: Frame) -> Nest:
         "c/top_k.c.j2",
         ctype=c.ctype(x.dtype),
         load=partial(c.load, x.dtype),
-        largest=node.op.largest,
+        largest=int(node.op.largest),
         count=frame.text(x.shape[axis]),
         k=frame.text(node.op.count),
         stride=frame.text(source.strides[axis]),

@@ -5,7 +5,7 @@ around the plan, and is the same for every target.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,22 +105,27 @@ class Interface:
         self, weights: bytes, threads: int = 1, workspace: int | None = None
     ) -> dict[str, str | bytes]:
         """All but the plan and the Makefile. `workspace` is the plan's, where that is fixed."""
-        graph = self.graph
-        nodes = [node for part in graph.nested() for node in part.nodes]
-        extents = [self.table.largest(node.type.nbytes) for node in nodes]
-        extents += (side for x in self.conditions for side in (x.left, x.right))
+        results = self.outputs + self.probes
+        inputs, outputs = (
+            [d for x in side for d in x.type.shape] for side in (self.inputs, results)
+        )
+        dimensions = {"input": inputs, "room": map(self.table.largest, outputs), "output": outputs}
         values = {
             "c": c,
-            "dim": lambda d: c.dim(d, self._size),
+            "dim": self._dim,
             "is_static": dims.is_static,
             "is_float": is_float,
             "model": self,
             "name": self.name,
             "NAME": self.name.upper(),
             "named_statuses": self._named,
-            "magnitudes": [
-                self._magnitude(d) for d in dict.fromkeys(extents) if not isinstance(d, int)
-            ],
+            "signatures": self._signatures(),
+            "given_sizes": ", ".join(self.sizes) or "0",
+            "size_tests": self._size_tests(),
+            "null_tests": self._null_tests(),
+            "dimensions": {kind: map(self._dim, sizes) for kind, sizes in dimensions.items()},
+            "ranks": ", ".join([*(str(len(y.type.shape)) for y in self.outputs), "0"]),
+            "largest_rank": max([1, *(len(y.type.shape) for y in results)]),
             "threads": threads,
             "workspace": workspace,
         }
@@ -162,6 +167,40 @@ class Interface:
             "kernels": kernels,
             "weights": {"file": "weights.bin", "bytes": len(weights)},
         }
+
+    def _signatures(self) -> dict[str, str]:
+        sizes = [f"int64_t {size}" for size in self.sizes]
+        inputs = (f"const {c.storage(x.type.dtype)} *{x.parameter}" for x in self.inputs)
+        outputs = (f"{c.storage(y.type.dtype)} *{y.parameter}" for y in self.outputs)
+        shapes = f"{self.name}_shape *shapes"
+        run = [*sizes, *inputs, *outputs, f"void *workspace, size_t workspace_size, {shapes}"]
+        return {
+            "workspace_size": f"size_t {self.name}_workspace_size({', '.join(sizes) or 'void'})",
+            "output_shapes": f"int {self.name}_output_shapes({', '.join([*sizes, shapes])})",
+            "run": f"int {self.name}_run(\n    " + ",\n    ".join(run) + ")",
+        }
+
+    def _size_tests(self) -> Iterator[tuple[str, str]]:
+        """Each way that the open sizes can be wrong, with its status."""
+        for i, size in enumerate(self.sizes.values()):
+            yield f"sizes[{i}] < {size.low} || sizes[{i}] > INT32_MAX", "NK_SIZE_OUT_OF_RANGE"
+        nodes = (node for part in self.graph.nested() for node in part.nodes)
+        extents = [self.table.largest(node.type.nbytes) for node in nodes]
+        extents += (side for x in self.conditions for side in (x.left, x.right))
+        if growing := [d for d in dict.fromkeys(extents) if not isinstance(d, int)]:
+            total = " +\n        ".join(map(self._magnitude, growing))
+            yield f"{total} > NK_MOST_BYTES", "NK_SIZES_TOO_LARGE"
+        for i, x in enumerate(self.conditions):
+            yield c.violation(x, self._size), f"NK_FIRST_CONDITION_STATUS + {i}"
+
+    def _null_tests(self) -> Iterator[str]:
+        """An empty tensor may be NULL."""
+        for x in self.inputs + self.outputs:
+            yield f"!{x.parameter} && {self._dim(self.table.largest(x.type.size))} != 0"
+        yield "!workspace"
+
+    def _dim(self, dim: Dim) -> str:
+        return c.dim(dim, self._size)
 
     def _size(self, symbol: Symbol) -> str:
         return f"sizes[{self._index[symbol.name]}]"

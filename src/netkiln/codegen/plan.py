@@ -186,13 +186,8 @@ class Plan(ABC, Generic[Code]):
             if measure.bound is None:
                 out.line(f"if ({size} > ", dims.of(CAPACITY), ") return NK_CAPACITY_TOO_SMALL;")
         for x in check.conditions:
-            out.line(
-                "if (",
-                x.left,
-                " != " if x.exact else " > ",
-                x.right,
-                f") return {self._status(x)};",
-            )
+            test = c.violation(x, lambda symbol: self._size(symbol.name))
+            out.line(f"if ({test}) return {self._status(x)};")
 
     def _nested(self, out: Writer, item: Nested) -> None:
         """A body runs as a call of its own, with the inputs and outputs that it is given."""

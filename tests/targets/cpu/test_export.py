@@ -78,9 +78,8 @@ def test_make_check_fails_on_other_vectors(built, tmp_path, spoil, message):
     assert message in make(folder, "check", ok=False)
 
 
-@pytest.mark.parametrize("option", ["CFLAGS=-flto", pytest.param("CC=clang", marks=needs("clang"))])
-def test_the_user_chooses_the_toolchain(tmp_path, option):
-    assert "ok y" in make(saved(dense(), tmp_path / "dense"), "check", option)
+def test_a_build_survives_link_time_optimisation(tmp_path):
+    assert "ok y" in make(saved(dense(), tmp_path / "dense"), "check", "CFLAGS=-flto")
 
 
 @needs("c++")
@@ -181,11 +180,3 @@ def test_sizes_that_would_overflow_are_refused():
     program = netkiln.compile(Graph(inputs, {"y": build.add(build.add(a, b), c)}), target="cpu")
     with pytest.raises(netkiln.Error, match="too large to address, but a = 4194304"):
         program.run({name: np.zeros(1 << 22, np.uint8) for name in inputs})
-
-
-@pytest.mark.neon
-@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
-def test_a_build_is_checked_on_another_processor(tmp_path):
-    folder = saved(lookup(), tmp_path / "build", isa="neon", threads=2)
-    cross = ["CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static", "RUN=qemu-aarch64"]
-    assert "ok y" in make(folder, "check", *cross)

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 
 import numpy as np
@@ -22,6 +21,7 @@ from tests.targets.cpu.integer_graphs import (
     window,
 )
 from tests.targets.cpu.lowering import lowered
+from tests.targets.cpu.toolchains import ARM
 
 ISAS = ["native", *runnable()]
 SAME = window(3, 3, pads=(1, 1))
@@ -273,10 +273,7 @@ def test_many_random_networks_equal_the_reference(seed):
     "case", [mobile_block, curved_network, binary_network, wide_network, random_network]
 )
 def test_neon_equals_the_reference(case, seed, dot, tmp_path):
-    for tool in ("aarch64-linux-gnu-gcc", "qemu-aarch64"):
-        assert shutil.which(tool), "install the packages gcc-aarch64-linux-gnu and qemu-user"
-    arm = ["CC=aarch64-linux-gnu-gcc", "RUN=qemu-aarch64 -L /usr/aarch64-linux-gnu"]
-    make_check(*case(seed), tmp_path / "build", *arm, isa="neon_dot" if dot else "neon")
+    make_check(*case(seed), tmp_path / "build", *ARM, isa="neon_dot" if dot else "neon")
 
 
 @pytest.mark.parametrize("space", [(5, 7), (9,)])

@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 
@@ -131,7 +129,7 @@ def test_a_large_pool_and_a_long_dot_product_keep_their_accuracy():
     np.testing.assert_allclose(netkiln.compile(dot)(x), 0.07 * x.size, rtol=1e-6)
 
 
-@pytest.mark.parametrize("compiler", [*filter(shutil.which, ["gcc", "clang"])])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_a_product_is_rounded_before_it_is_added_to(compiler, monkeypatch):
     monkeypatch.setenv("CC", compiler)
     feed = {"a": normal(101), "b": normal(101, seed=1), "c": normal(101) * normal(101, seed=1)}

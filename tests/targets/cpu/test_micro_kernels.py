@@ -49,7 +49,6 @@ def test_micro_kernels_equal_plain_loops(program, compiler, isa, lanes, tmp_path
 
 
 @pytest.mark.neon
-@pytest.mark.skipif(not ARM, reason="this machine runs them itself")
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("isa", ["neon", "neon_dot"])
 def test_arm_micro_kernels_equal_plain_loops(program, isa, tmp_path):

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 
 import pytest
@@ -8,6 +7,7 @@ from netkiln import reference
 from netkiln.targets.cpu.isa import INSTRUCTION_SETS, runnable
 from tests.random_graphs import assert_close, random_graph
 from tests.targets.cpu.lowering import lowered
+from tests.targets.cpu.toolchains import ARM
 
 HEAVY = ["conv", "matmul", "pool", "composite", "activation", "arithmetic", "concat", "transpose"]
 ISAS = runnable()
@@ -59,7 +59,4 @@ def test_cpu_equals_the_reference_on_many_graphs(seed):
 @pytest.mark.neon
 @pytest.mark.parametrize("seed", range(4000, 4030))
 def test_neon_equals_the_reference(seed, tmp_path):
-    for tool in ("aarch64-linux-gnu-gcc", "qemu-aarch64"):
-        assert shutil.which(tool), "install the packages gcc-aarch64-linux-gnu and qemu-user"
-    arm = ("CC=aarch64-linux-gnu-gcc", "RUN=qemu-aarch64 -L /usr/aarch64-linux-gnu")
-    make_check(seed, tmp_path / "build", *arm, isa="neon", threads=1 + seed % 2)
+    make_check(seed, tmp_path / "build", *ARM, isa="neon", threads=1 + seed % 2)

@@ -3,5 +3,5 @@
 import platform
 
 #: For `make check`. On an Arm machine, its own compiler serves.
-ARM = ["CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static", "RUN=qemu-aarch64"]
-ARM *= platform.machine() == "x86_64"
+ARM = ["CC=aarch64-linux-gnu-gcc", "LDFLAGS=-static"] if platform.machine() == "x86_64" else []
+ARM += ["RUN=qemu-aarch64"]
