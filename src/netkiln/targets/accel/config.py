@@ -123,11 +123,11 @@ class Config:
         size, entry = self.bytes(name), self.entry_bytes(name)
         if type(size) is not int or size < 1 or size & size - 1:
             raise OptionError(f"{name}_bytes must be a power of two, not {size!r}")
-        least, most = _least(name, self.block), _most(name, self.block)
+        least, most = _MIN_ENTRIES * entry, _most(name, self.block)
         if size < least:
             raise OptionError(
                 f"the {name} buffer overflows by {least - size:,} bytes: it holds {size:,}, but "
-                f"any program needs {least // entry} entries of {entry:,}"
+                f"any program needs {_MIN_ENTRIES} entries of {entry:,}"
             )
         if size > most:
             raise OptionError(
@@ -188,10 +188,6 @@ def _shrunk(given: Mapping[str, Any]) -> Iterator[Config]:
 def _entry_bytes(buffer: str, block: int) -> int:
     scales = dict.fromkeys(("scale", "rescale"), isa.SCALE_BYTES)
     return block * {"weight": block, "acc": 4, **scales}.get(buffer, 1)
-
-
-def _least(buffer: str, block: int) -> int:
-    return _MIN_ENTRIES * _entry_bytes(buffer, block)
 
 
 def _most(buffer: str, block: int) -> int:

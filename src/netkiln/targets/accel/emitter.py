@@ -9,6 +9,7 @@ import numpy as np
 from netkiln.ir.dims import ceil_div
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import BUFFERS, Config
+from netkiln.targets.accel.hazards import TARGETS
 from netkiln.targets.accel.isa import Buffer, Element, Gemm, Instruction, Load, Store
 from netkiln.targets.accel.layers import element
 from netkiln.targets.accel.schedule import too_long
@@ -49,7 +50,7 @@ class Emitter:
         self._config, self._base = config, base
         self._rings = {name: _Ring(config.entries(name)) for name in BUFFERS}
         self._addresses: dict[Hashable, int] = {}
-        self._records: dict[int, tuple[Stage, bytes]] = {}
+        self._records: dict[Stage, bytes] = {}
 
     def emit(self, tiler: Tiler, tiling: Tiling) -> None:
         cuts = tiler.rows(tiling.rows), tiler.columns(tiling.columns)
@@ -140,7 +141,7 @@ class Emitter:
         self, buffer: Buffer, key: Hashable, count: int, data: Callable[[], bytes]
     ) -> int:
         """The first of `count` entries of a buffer that hold `data`, loading them if need be."""
-        config, name = self._config, "weight" if buffer == Buffer.DIAGONAL else buffer.name.lower()
+        config, name = self._config, TARGETS[buffer]
         at, is_new = self._rings[name].place(key, count)
         if is_new:
             if key not in self._addresses:
@@ -155,12 +156,12 @@ class Emitter:
         return at
 
     def _scales(self, buffer: Buffer, stage: Stage, block: int) -> int:
-        if id(stage) not in self._records:
-            self._records[id(stage)] = stage, stage.records(self._config.block)
+        if stage not in self._records:
+            self._records[stage] = stage.records(self._config.block)
         size, place = self._config.entry_bytes("scale"), block % SCALES_TOGETHER
-        data = self._records[id(stage)][1][(block - place) * size :][: SCALES_TOGETHER * size]
+        data = self._records[stage][(block - place) * size :][: SCALES_TOGETHER * size]
         at = self._constant(buffer, data, len(data) // size, data.__bytes__)
-        return (at + place) % self._config.entries(buffer.name.lower())
+        return (at + place) % self._config.entries(TARGETS[buffer])
 
     def _store(self, tiler: Tiler, block: int, image: int, y: Cut, x: Cut, acc: int) -> None:
         layer, output, entries = tiler.layer, tiler.output, self._config.entries("acc")

@@ -16,7 +16,7 @@ from netkiln.targets.accel import isa
 _MAX_FITTED_SHIFT = 36
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stage:
     """An `isa.Scale` for each channel, a column a field, and the clamp that follows.
 

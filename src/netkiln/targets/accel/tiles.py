@@ -1,9 +1,6 @@
 """How a tiling cuts a layer, and what each piece takes of the buffers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -11,7 +8,7 @@ from netkiln.ir.dims import ceil_div
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import Config
 from netkiln.targets.accel.layers import Axis, Layer
-from netkiln.targets.accel.packing import Packed, pack
+from netkiln.targets.accel.packing import pack
 
 #: The most rows or columns of a tile, padding included, that the instructions can count.
 LONGEST = isa.largest(isa.Store, "width")
@@ -57,14 +54,10 @@ def pieces(start: int, stop: int, most: int) -> Iterator[range]:
     return (range(i, min(i + most, stop)) for i in range(start, stop, most))
 
 
-@dataclass(eq=False)
 class Tiler:
-    layer: Layer
-    config: Config
-
-    def __post_init__(self) -> None:
-        layer, rows = self.layer, self.layer.window[0]
-        self.packed: Packed = pack(layer, self.config.block)
+    def __init__(self, layer: Layer, config: Config) -> None:
+        self.layer, self.config, rows = layer, config, layer.window[0]
+        self.packed = pack(layer, config.block)
         self.sums, self.output = layer.sums, layer.output
         self.blocks = ceil_div(self.output.channels, self.config.block)
         self.depth = layer.source.depth if layer.source else self.config.block

@@ -1,8 +1,5 @@
 """The dataflow target: SystemVerilog with a unit for each layer, all joined by streams."""
 
-from __future__ import annotations
-
-import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -27,10 +24,7 @@ _POINTS = 14
 
 def compile(graph: Graph, options: Options) -> Build:
     design, unused = folding.choose(lower(graph), options)
-    build = export.build(design, options)
-    saved = json.dumps(folding_file.as_json(design.folds), indent=2) + "\n"
-    report = {**build.report, "folding_unused": list(unused)}
-    return Build({**build.files, "folding.json": saved}, build.recipe, report)
+    return export.build(design, options, unused)
 
 
 def open(folder: Path, recipe: Mapping[str, Any]) -> Simulation:
@@ -62,7 +56,7 @@ def run_units(graph: Graph, options: Options, tensors: Mapping[Node, Array]) -> 
 def explore(graph: Graph, options: Options) -> Iterator[Point]:
     """Designs from the fastest to the slowest, a constant factor apart."""
     network, part = lower(graph), parts.find(options.part or parts.DEFAULT)
-    search = folding.Search(network, part, folding_file.Constraints({}))
+    search = folding.Search(network, part, {})
     low, high = search.fastest, max(search.slowest, search.fastest)
     seen = set()
     for i in range(_POINTS):

@@ -1,7 +1,5 @@
 """Folded layers, wired into a design: converters, forks, buffers and ports."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -199,12 +197,14 @@ class _Wiring:
         return end
 
     def _attach(self, unit: Unit, ends: Sequence[_End]) -> _End:
-        pattern, stage, room = unit.pattern(), ends[0].stage, ends[0].room - 1
+        """A unit that takes one beat of one stream in each step needs no buffer before it."""
+        pattern = unit.pattern() if unit.pattern else AccessPattern(unit.gives.beats)
+        stage, room = ends[0].stage, ends[0].room - 1
         wires = [end.wire for end in ends]
-        if unit.follows and room >= 0:
+        if len(ends) == 1 and not pattern.needs and room >= 0:
             stage.pattern, stage.latency = stage.pattern.then(pattern), stage.latency + unit.latency
         else:
-            stage = Stage(pattern.taking(1) if unit.follows else pattern, unit.latency, 0)
+            stage = Stage(pattern if pattern.needs else pattern.taking(len(ends)), unit.latency, 0)
             room = _LONGEST_STAGE - 1
             self.stages.append(stage)
             if not unit.ring:

@@ -1,7 +1,7 @@
 """A design as a build: its files, the recipe that runs them, and its report."""
 
-from __future__ import annotations
-
+import json
+from collections.abc import Sequence
 from typing import Any
 
 from netkiln.runtime.build import Build
@@ -11,8 +11,10 @@ from netkiln.targets.dataflow.options import Options
 from netkiln.targets.dataflow.streams import shape_of
 
 
-def build(design: Design, options: Options) -> Build:
+def build(design: Design, options: Options, unused: Sequence[str] = ()) -> Build:
+    """`unused` names what had no use in the folding file."""
     files = top.files(design)
+    files["folding.json"] = json.dumps(folding_file.as_json(design.folds), indent=2) + "\n"
     streams: dict[str, Any] = {
         "inputs": [_port(x) for x in design.inputs],
         "outputs": [_port(y) for y in design.outputs],
@@ -38,7 +40,7 @@ def build(design: Design, options: Options) -> Build:
             "stall": options.stall,
         },
     }
-    return Build(files, recipe, _report(design, options))
+    return Build(files, recipe, _report(design, options) | {"folding_unused": list(unused)})
 
 
 def _port(port: Port) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Choosing each layer's folding: for a file's constraints, for a rate, or to fill a part."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +14,10 @@ from netkiln.ir.errors import OptionError
 from netkiln.targets.dataflow import costs, folding_file, interconnect
 from netkiln.targets.dataflow.costs import Prices
 from netkiln.targets.dataflow.design import Design, connect
-from netkiln.targets.dataflow.folding_file import Constraints
+from netkiln.targets.dataflow.folding_file import Settings
 from netkiln.targets.dataflow.layers import Fold, Layer
 from netkiln.targets.dataflow.lowering import Network, origin
-from netkiln.targets.dataflow.options import FoldingFile, Options
+from netkiln.targets.dataflow.options import Options
 from netkiln.targets.dataflow.streams import Stream
 from netkiln.targets.dataflow.units import Unit
 
@@ -47,25 +45,23 @@ class _Path(NamedTuple):
     way: int
 
 
-def choose(network: Network, options: Options) -> tuple[Design, tuple[str, ...]]:
+def choose(network: Network, options: Options) -> tuple[Design, list[str]]:
     """The design, and the entries of the folding file that had no use."""
-    constraints = Constraints({})
-    if isinstance(options.folding, FoldingFile):
-        constraints = folding_file.apply(options.folding, network)
-    search = Search(network, parts.find(options.part or parts.DEFAULT), constraints)
+    settings, unused = folding_file.apply(options.folding, network) if options.folding else ({}, [])
+    search = Search(network, parts.find(options.part or parts.DEFAULT), settings)
     if options.target_fps:
         interval = floor(min(options.clock_mhz * 1e6 / options.target_fps, search.slowest) + 1e-6)
         _check_rate(search, interval, options)
     elif search.pinned:
         interval = max(map(search.least_cycles, network.layers))
     else:
-        return search.fastest_design(), constraints.unused
+        return search.fastest_design(), unused
     design = search.design(interval)
     part = _part_for(design, options)
     if part is None:
         how = f"at {options.target_fps:,.10g} frames/s" if options.target_fps else "as folded"
         _refuse(design, how, search.part.resources, _fastest_that_fits(search, options))
-    return replace(design, part=part), constraints.unused
+    return replace(design, part=part), unused
 
 
 def usable(part: Part) -> Resources:
@@ -75,14 +71,10 @@ def usable(part: Part) -> Resources:
 
 
 class Search:
-    def __init__(self, network: Network, part: Part, constraints: Constraints) -> None:
+    def __init__(self, network: Network, part: Part, settings: Settings) -> None:
         self.network, self.part = network, part
-        self.requested = {
-            layer: Fold(**constraints.settings.get(layer, {})) for layer in network.layers
-        }
-        self.pinned = {
-            x for x, fields in constraints.settings.items() if {"pe", "simd"} & set(fields)
-        }
+        self.requested = {layer: Fold(**settings.get(layer, {})) for layer in network.layers}
+        self.pinned = {x for x, fields in settings.items() if {"pe", "simd"} & set(fields)}
         self.slowest = max((x.cycles(fold) for x, fold in self.requested.items()), default=1)
         self._writers = {layer.node: layer for layer in network.layers}
         self._known: dict[tuple[Layer, Fold], list[_Choice]] = {}
@@ -304,7 +296,7 @@ def _check_rate(search: Search, interval: int, options: Options) -> None:
 
 def _fastest_that_fits(search: Search, options: Options) -> str:
     """What the search would pick by itself is the nearest that is sure to work."""
-    fastest = Search(search.network, search.part, Constraints({})).fastest_design()
+    fastest = Search(search.network, search.part, {}).fastest_design()
     fps = _rounded(options.clock_mhz * 1e6 / fastest.interval)
     alone = ", with no folding file" if options.folding else ""
     return (

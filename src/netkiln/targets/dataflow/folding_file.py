@@ -1,11 +1,8 @@
 """Folding files: ours, keyed by layer, and FINN's, matched to the layers by family and order."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, get_args
 
 from netkiln.ir.errors import OptionError
@@ -42,14 +39,8 @@ _FAMILIES = {
     for name in names.split()
 }
 _FINN_NAME = re.compile(r"(?P<family>\w+?)(_Batch)?(_hls|_rtl)?(_(?P<number>[0-9]{1,9}))?")
-
-
-@dataclass(frozen=True)
-class Constraints:
-    """For each layer, the fields of its `Fold` that a file sets; and what in it had no use."""
-
-    settings: Mapping[Layer, Mapping[str, Any]]
-    unused: tuple[str, ...] = ()
+#: For each layer, the fields of its `Fold` that a file sets.
+Settings = Mapping[Layer, Mapping[str, Any]]
 
 
 def as_json(folds: Mapping[Layer, Fold]) -> dict[str, dict[str, Any]]:
@@ -59,7 +50,8 @@ def as_json(folds: Mapping[Layer, Fold]) -> dict[str, dict[str, Any]]:
     }
 
 
-def apply(file: FoldingFile, network: Network) -> Constraints:
+def apply(file: FoldingFile, network: Network) -> tuple[Settings, list[str]]:
+    """What the file sets, and the entries and keys in it that had no use."""
     for key, entry in file.entries.items():
         if not isinstance(key, str) or not isinstance(entry, Mapping):
             raise OptionError(f'{file.name}: {key!r} must be an object, such as {{"PE": 4}}')
@@ -94,7 +86,7 @@ def apply(file: FoldingFile, network: Network) -> Constraints:
         width = settings.get(layer, {}).get("simd" if layer.kind == "matrix" else "pe")
         if _kind(name) == "window" and width and file.entries[name].get("SIMD") == width:
             unused.remove(f"{name}.SIMD")
-    return Constraints(dict(settings), tuple(unused))
+    return dict(settings), unused
 
 
 def _kind(name: str) -> str | None:

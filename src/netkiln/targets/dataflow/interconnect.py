@@ -80,22 +80,13 @@ def _converter(name: str, given: Stream, lanes: int, part: Part) -> Unit:
     used = costs.logic(part, luts + 4, made.width) + costs.counters(part, slots, beats)
     parameters = {"IN_WIDTH": given.width, "OUT_WIDTH": made.width, "BEATS": beats}
     module = "nk_pack" if widens else "nk_unpack"
-    return Unit(name, module, parameters, (given,), made, 1, pattern, used, follows=widens)
+    return Unit(name, module, parameters, (given,), made, 1, used, pattern)
 
 
 def fifo(name: str, stream: Stream) -> Unit:
-    """The stream model treats a FIFO as the next unit's ring buffer, and ignores its pattern."""
-    return Unit(
-        name,
-        "nk_fifo",
-        {"WIDTH": stream.width},
-        takes=(stream,),
-        gives=stream,
-        latency=0,
-        pattern=lambda: AccessPattern(stream.beats),
-        resources=Resources(),
-        ring=RingBuffer("auto"),
-    )
+    """The stream model treats a FIFO as the next unit's ring buffer."""
+    parameters, ring = {"WIDTH": stream.width}, RingBuffer("auto")
+    return Unit(name, "nk_fifo", parameters, (stream,), stream, 0, Resources(), ring=ring)
 
 
 def sized(unit: Unit, depth: int, style: Style, part: Part) -> Unit:

@@ -1,12 +1,11 @@
 """From the integer graph to layers. A node that cannot be lowered is declined, with the reason."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -129,7 +128,7 @@ def _layer(node: Node) -> Layer | None:
     _need(type(node.op) in _LOWERINGS, f"there is no unit for {type(node.op).__name__}")
     wide = any(x.range.bits > _WIDEST for x in (node, *flowing))
     _need(not wide, f"its values may have over {_WIDEST} bits")
-    layer = _LOWERINGS[type(node.op)](node)
+    layer = _LOWERINGS[type(node.op)](node.op, node)
     _need(set(layer.inputs).isdisjoint(set(node.inputs) - set(flowing)), "it streams a constant")
     return layer
 
@@ -149,9 +148,8 @@ def _pads_space(node: Node) -> bool:
     return (shape[0], shape[-1]) == (given[0], given[-1]) and supports(node) is None
 
 
-def _conv(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Conv)
-    x, window, groups = node.inputs[0], node.op.window, node.op.groups
+def _conv(op: ops.Conv, node: Node) -> Layer:
+    x, window, groups = node.inputs[0], op.window, op.groups
     coding = Encoding.of(x.range | Range(0, 0) if window.is_padded else x.range)
     weights = _constant(node.inputs[1], "weights")
     *_, inputs, outputs = weights.shape
@@ -162,32 +160,29 @@ def _conv(node: Node) -> Layer:
     return products.Product("matrix", node, (x,), weights, sweep, coding, groups=groups)
 
 
-def _matmul(node: Node) -> Layer:
+def _matmul(op: ops.MatMul, node: Node) -> Layer:
     x, weights = node.inputs[0], _constant(node.inputs[1], "second operand")
     _need(prod(weights.shape[:-2]) == 1, "each sample must meet the same matrix")
     weights = weights.reshape(1, *weights.shape[-2:])
     return products.Product("matrix", node, (x,), weights, SlidingWindow(), Encoding.of(x.range))
 
 
-def _threshold(node: Node) -> Layer:
+def _threshold(op: ops.Threshold, node: Node) -> Layer:
     table, falling = (_constant(x, "thresholds") for x in node.inputs[1:])
     _need(len(table) < 1 << _MOST_THRESHOLD_BITS, f"it has {len(table):,} thresholds a channel")
     _need(node.range.within(Range.of_type(INT32)), "its levels have over 32 bits")
     return elementwise.Thresholds("threshold", node, node.inputs[:1], table, falling)
 
 
-def _requantize(node: Node) -> Layer:
-    op = node.op
-    assert isinstance(op, ops.Requantize)
+def _requantize(op: ops.Requantize, node: Node) -> Layer:
     _need(op.levels.within(Range.of_type(INT32)), "its levels have over 32 bits")
     parameters = op.parameters(*node.inputs)
     how = op.levels, op.zero_point, op.rounding == "even"
     return elementwise.Scale("requantize", node, node.inputs[:-3], *parameters, *how)
 
 
-def _map(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Map)
-    function = node.op.function
+def _map(op: ops.Map, node: Node) -> Layer:
+    function = op.function
     flowing = tuple(x for x in node.inputs if not isinstance(x.op, ops.Constant))
     known = function in ("add", "sub", "mul", "neg", "min", "max")
     _need(known, f"there is no unit for {function}")
@@ -215,18 +210,17 @@ def _map(node: Node) -> Layer:
     return elementwise.Scale("channelwise", node, streams, multiplier[None], bias, zero, levels)
 
 
-def _gather(node: Node) -> Layer:
-    return _lookup(node) if isinstance(node.inputs[0].op, ops.Constant) else _pick(node)
+def _gather(op: ops.Gather, node: Node) -> Layer:
+    return _lookup(node) if isinstance(node.inputs[0].op, ops.Constant) else _pick(op, node)
 
 
-def _pick(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Gather)
+def _pick(op: ops.Gather, node: Node) -> Layer:
     x, *indices = node.inputs
     _need(len(indices) == 1, "it picks positions along several axes at once")
     picks = _constant(indices[0], "positions").astype(np.int64).reshape(-1)
-    count = shape_of(x)[node.op.axis]
+    count = shape_of(x)[op.axis]
     _need(((-count <= picks) & (picks < count)).all(), "a position lies outside its axis")
-    return movement.Pick("pick", node, (x,), node.op.axis, picks % count)
+    return movement.Pick("pick", node, (x,), op.axis, picks % count)
 
 
 def _lookup(node: Node) -> Layer:
@@ -245,9 +239,8 @@ def _pool_coding(node: Node, combine: str, padded: bool) -> Encoding:
     return Encoding.of(node.range)
 
 
-def _pool(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Pool)
-    combine, window = node.op.combine, node.op.window
+def _pool(op: ops.Pool, node: Node) -> Layer:
+    combine, window = op.combine, op.window
     fill = {"add": 0, "max": node.range.low, "min": node.range.high}[combine]
     _need(abs(fill) <= 1 << 31, "its values have over 32 bits")
     x, sweep = _swept(node.inputs[0], window, fill)
@@ -255,34 +248,30 @@ def _pool(node: Node) -> Layer:
     return pools.Pool("pool", node, (x,), combine, sweep, coding)
 
 
-def _reduce(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Reduce)
-    combine, shape = node.op.combine, shape_of(node.inputs[0])
+def _reduce(op: ops.Reduce, node: Node) -> Layer:
+    combine, shape = op.combine, shape_of(node.inputs[0])
     _need(combine != "mul", "there is no unit for the product along an axis")
-    first, last = min(node.op.axes), max(node.op.axes)
-    count = prod(shape[axis] for axis in node.op.axes)
+    first, last = min(op.axes), max(op.axes)
+    count = prod(shape[axis] for axis in op.axes)
     _need(prod(shape[first : last + 1]) == count, "the axes that it reduces are not adjacent")
     sweep, coding = SlidingWindow((1, count), kernel=(1, count)), _pool_coding(node, combine, False)
     return pools.Pool("pool", node, node.inputs, combine, sweep, coding, prod(shape[last + 1 : -1]))
 
 
-def _top_k(node: Node) -> Layer:
-    op = node.op
-    assert isinstance(op, ops.TopK | ops.ArgReduce)
+def _top_k(op: ops.TopK | ops.ArgReduce, node: Node) -> Layer:
     shape = shape_of(node.inputs[0])
     _need(prod(shape[op.axis + 1 :]) == 1, "it ranks along an axis other than the channels")
     largest = op.largest if isinstance(op, ops.TopK) else op.combine == "max"
     return pools.TopK("top_k", node, node.inputs, shape[op.axis], shape_of(node)[op.axis], largest)
 
 
-def _pad(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Pad)
+def _pad(op: ops.Pad, node: Node) -> Layer:
     fill = int(_constant(node.inputs[1], "fill"))
     _need(abs(fill) < 1 << 31, "its fill has over 32 bits")
-    return movement.Pad("pad", node, node.inputs[:1], tuple(dims.static(node.op.before)), fill)
+    return movement.Pad("pad", node, node.inputs[:1], tuple(dims.static(op.before)), fill)
 
 
-def _broadcast(node: Node) -> Layer:
+def _broadcast(op: ops.Broadcast, node: Node) -> Layer:
     shape, thin = shape_of(node), shape_of(node.inputs[0])
     thin = (1,) * (len(shape) - len(thin)) + thin
     grown = [axis for axis in reversed(range(len(shape))) if thin[axis] != shape[axis]]
@@ -292,30 +281,27 @@ def _broadcast(node: Node) -> Layer:
     return movement.Reorder("upsample", node, node.inputs, thin[-1], tuple(replays))
 
 
-def _slice(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Slice)
+def _slice(op: ops.Slice, node: Node) -> Layer:
     _need(_ascends(node), "it reverses an axis")
-    axes = zip(dims.static(node.op.starts), node.op.steps, shape_of(node), strict=True)
+    axes = zip(dims.static(op.starts), op.steps, shape_of(node), strict=True)
     kept = tuple(range(start, start + count * step, step) for start, step, count in axes)
     return movement.Slice("slice", node, node.inputs, kept)
 
 
-def _concat(node: Node) -> Layer:
-    assert isinstance(node.op, ops.Concat)
+def _concat(op: ops.Concat, node: Node) -> Layer:
     _need(len(node.inputs) > 1, "it has only one piece")
-    pieces = tuple(prod(dims.static(x.shape[node.op.axis :])) for x in node.inputs)
+    pieces = tuple(prod(dims.static(x.shape[op.axis :])) for x in node.inputs)
     return movement.Concat("concat", node, node.inputs, pieces)
 
 
-def _cast(node: Node) -> Layer:
-    raise _Declined(f"its values may not fit in {node.dtype.name}")
+def _cast(op: ops.Cast, node: Node) -> Layer:
+    raise _Declined(f"its values may not fit in {op.dtype.name}")
 
 
-def _transpose(node: Node) -> Layer:
+def _transpose(op: ops.Transpose, node: Node) -> Layer:
     """In each replay, the axes that are due next move in front of those that are in their way."""
-    assert isinstance(node.op, ops.Transpose)
     shape = shape_of(node.inputs[0])
-    wanted = [axis for axis in node.op.order if shape[axis] > 1]
+    wanted = [axis for axis in op.order if shape[axis] > 1]
     present, depth, replays = sorted(wanted), 1, []
     while wanted[-1] == present[-1]:
         depth *= shape[wanted.pop()]
@@ -337,7 +323,7 @@ def _transpose(node: Node) -> Layer:
     return movement.Reorder("transpose", node, node.inputs, depth, tuple(replays))
 
 
-_LOWERINGS: dict[type, Callable[[Node], Layer]] = {
+_LOWERINGS: dict[type, Callable[[Any, Node], Layer]] = {
     ops.ArgReduce: _top_k,
     ops.Broadcast: _broadcast,
     ops.Cast: _cast,

@@ -1,7 +1,5 @@
 """Running a build's RTL under Verilator."""
 
-from __future__ import annotations
-
 import re
 import tempfile
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The files of a design: its top level, the modules and memory images it needs, and its bench."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import groupby
 

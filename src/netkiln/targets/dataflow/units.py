@@ -25,7 +25,7 @@ class AccessPattern:
     For each input beat, `needs` holds the first step that cannot do without it (or `steps`, if
     none needs it), and `frees` the step after which its place in the buffer is free. For each
     output beat, `gives` holds the step that completes it; None stands for every step. All ascend.
-    A unit that follows another lists only what it gives.
+    With no `needs`, each step takes one beat of each input.
     """
 
     steps: int
@@ -34,7 +34,7 @@ class AccessPattern:
     frees: tuple[Array, ...] = ()
 
     def taking(self, inputs: int) -> AccessPattern:
-        """This pattern, with each step taking one beat of each input."""
+        """This pattern, with the `needs` and `frees` of one beat a step spelled out."""
         every = (np.arange(self.steps),) * inputs
         return AccessPattern(self.steps, self.gives, every, every)
 
@@ -83,9 +83,9 @@ class RingBuffer:
 class Unit:
     """A beat appears `latency` cycles after the step that completes it.
 
-    A unit that `follows` takes one beat in each step, so it needs no buffer before it. `pattern`
-    and `images` are functions, because the search for a folding makes many units only to price
-    them. `resources` leave out the ring buffer.
+    With no `pattern`, each step takes a beat of each input and gives one. `pattern` and `images`
+    are functions, because the search for a folding makes many units only to price them.
+    `resources` leave out the ring buffer.
     """
 
     name: str
@@ -94,9 +94,8 @@ class Unit:
     takes: tuple[Stream, ...]
     gives: Stream
     latency: int
-    pattern: Callable[[], AccessPattern]
     resources: Resources
-    follows: bool = False
+    pattern: Callable[[], AccessPattern] | None = None
     ring: RingBuffer | None = None
     weights: Weights | None = None
     images: Callable[[], Mapping[str, str]] = field(default=dict)

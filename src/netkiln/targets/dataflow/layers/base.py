@@ -1,7 +1,5 @@
 """What every layer offers: its ways to fold, and the units for each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal

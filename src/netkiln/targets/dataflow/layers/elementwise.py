@@ -1,8 +1,6 @@
 """The layers that work on each element alone."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import or_
@@ -16,7 +14,7 @@ from netkiln.ops.quantized import MULTIPLIER_BITS
 from netkiln.targets.dataflow import costs
 from netkiln.targets.dataflow.layers.base import Fold, Layer
 from netkiln.targets.dataflow.streams import Encoding, Stream, divisors, useful_lanes
-from netkiln.targets.dataflow.units import AccessPattern, Parameter, Style, Unit, by_beat, image
+from netkiln.targets.dataflow.units import Parameter, Style, Unit, by_beat, image
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,30 +43,6 @@ class _Elementwise(Layer):
 
     def cycles(self, fold: Fold) -> int:
         return self._stream(self.node, fold).beats
-
-    def _unit(
-        self,
-        module: str,
-        parameters: Mapping[str, Parameter],
-        takes: tuple[Stream, ...],
-        gives: Stream,
-        used: Resources,
-        images: Callable[[], Mapping[str, str]] = dict,
-        *,
-        latency: int,
-    ) -> list[Unit]:
-        """A beat in and a beat out in every step. With one input it needs no buffer."""
-        follows = len(takes) == 1
-
-        def pattern() -> AccessPattern:
-            return (
-                AccessPattern(gives.beats)
-                if follows
-                else AccessPattern(gives.beats).taking(len(takes))
-            )
-
-        unit = Unit(self.name, module, parameters, takes, gives, latency, pattern, used, follows)
-        return [replace(unit, images=images)]
 
 
 def _readable(style: Style) -> Style:
@@ -132,9 +106,8 @@ class Thresholds(_Elementwise):
             luts = x.bits * (0.7 * stages + (len(self.table) - stages) / 3)
         lanes = costs.logic(part, fold.pe * luts + 4, fold.pe * stages * (x.bits + stages / 2))
         used = sum((memory for _, memory in roms), lanes)
-        return self._unit(
-            "nk_threshold", parameters, (given,), made, used, images, latency=stages + 1
-        )
+        unit = Unit(self.name, "nk_threshold", parameters, (given,), made, stages + 1, used)
+        return [replace(unit, images=images)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +200,7 @@ class Scale(_Elementwise):
         luts += whole + made.coding.bits if self.levels else 0
         lanes = costs.logic(part, luts, x.bits + 3 * sum_bits + whole, blocks) * fold.pe
         used = memory + lanes
-        return self._unit("nk_requantize", parameters, takes, made, used, images, latency=5)
+        return [Unit(self.name, "nk_requantize", parameters, takes, made, 5, used, images=images)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,7 +220,7 @@ class Combine(_Elementwise):
             luts, blocks = 0, costs.multipliers(part, x.bits + 1, x.bits + 1)
         lanes = costs.logic(part, luts, 2 * x.bits + made.coding.bits, blocks) * fold.pe
         used = lanes + costs.logic(part, 3, 2)
-        return self._unit("nk_combine", parameters, (given, given), made, used, latency=2)
+        return [Unit(self.name, "nk_combine", parameters, (given, given), made, 2, used)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,4 +247,4 @@ class Lookup(_Elementwise):
         parameters: dict[str, Parameter] = {"PE": fold.pe, "IN_BITS": x.bits, "OUT_BITS": y.bits}
         parameters |= {"BLOCK": style == "block", "FILE": f"{self.name}.mem"}
         used = (memory + Resources(ff=y.bits)) * fold.pe
-        return self._unit("nk_lookup", parameters, (given,), made, used, images, latency=2)
+        return [Unit(self.name, "nk_lookup", parameters, (given,), made, 2, used, images=images)]

@@ -1,7 +1,5 @@
 """The layers that move elements without changing them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import gcd, prod
@@ -240,7 +238,7 @@ def _select(
     parameters |= {"OFFSET": lane * given.coding.bits, "BEATS": beats, "ITEMS": items}
     parameters |= {"FIRST": kept[0], "STEP": kept.step, "LAST": kept[-1]}
     used = costs.logic(part, 4, made.width) + costs.counters(part, beats, items, items)
-    return Unit(name, "nk_select", parameters, (given,), made, 1, pattern, used, follows=True)
+    return Unit(name, "nk_select", parameters, (given,), made, 1, used, pattern)
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,19 +266,8 @@ class Concat(Layer):
         takes = tuple(Stream(made.pixels, n, min(fold.pe, n), coding) for n in self.pieces)
         parameters: dict[str, Parameter] = {"INPUTS": count, "WIDTH": made.width}
         if fold.pe == self.channels:
-            used, joined = costs.logic(part, 3, made.width), AccessPattern(made.beats)
-            return [
-                Unit(
-                    self.name,
-                    "nk_join",
-                    parameters,
-                    takes=takes,
-                    gives=made,
-                    latency=1,
-                    pattern=lambda: joined.taking(count),
-                    resources=used,
-                )
-            ]
+            used = costs.logic(part, 3, made.width)
+            return [Unit(self.name, "nk_join", parameters, takes, made, 1, used)]
         parameters["BEATS"] = beats = tuple(x.pixel_beats for x in takes)
 
         def pattern() -> AccessPattern:
@@ -289,4 +276,4 @@ class Concat(Layer):
 
         used = costs.logic(part, made.width * ceil_div(count, 3) + 3 * count, made.width)
         used += costs.counters(part, *beats)
-        return [Unit(self.name, "nk_concat", parameters, takes, made, 1, pattern, used)]
+        return [Unit(self.name, "nk_concat", parameters, takes, made, 1, used, pattern)]

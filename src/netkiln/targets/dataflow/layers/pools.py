@@ -1,7 +1,5 @@
 """The layers that combine or rank the elements of a channel or a pixel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -79,9 +77,7 @@ class Pool(Layer):
         used += costs.counters(part, beats, *image, *tile)
         if slots > 1:
             used += costs.ram(part, made.width, slots, "distributed")[1]
-        return Unit(
-            self.name, "nk_pool", parameters, (given,), made, 2, pattern, used, follows=True
-        )
+        return Unit(self.name, "nk_pool", parameters, (given,), made, 2, used, pattern)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +120,5 @@ class TopK(Layer):
                 latency=2 + clog2(fold.pe),
                 pattern=lambda: AccessPattern(beats, np.array([beats - 1])).repeated(given.pixels),
                 resources=used,
-                follows=True,
             )
         ]

@@ -1,7 +1,5 @@
 """Matrix products and convolutions: a window, or a replay buffer, and then the matrix unit."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -211,7 +209,6 @@ class Product(Layer):
             resources=memory
             + registers
             + _arithmetic(part, fold, x, w, term_bits, made.coding.bits, steps, dsp),
-            follows=True,
             weights=Weights(depth, lanes, w.bits, style, lambda: self._words(fold, w)),
         )
 
