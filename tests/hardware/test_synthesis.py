@@ -6,6 +6,7 @@ import pytest
 
 import netkiln
 from netkiln.hardware import images, parts, synthesis
+from tests.targets.dataflow.models import dense
 
 DESIGN = {"top": "scaler", "clock": "ap_clk", "clock_mhz": 100}
 
@@ -18,6 +19,16 @@ def scaler(tmp_path):
     words = np.random.default_rng(0).integers(0, 1 << 16, 1024)
     (tmp_path / "rtl/words.mem").write_text(images.hex_words(words, 16))
     return tmp_path
+
+
+def test_a_tiny_build_synthesises():
+    """It has no marker and never skips, so that every run of the tests has Yosys read our RTL."""
+    folding = {"matrix_0": {"PE": 2, "SIMD": 1, "resType": "dsp", "ram_style": "block"}}
+    program = netkiln.compile(dense(8, 4, bits=8), "dataflow", folding=folding, part="ecp5-25f")
+    found = program.synthesize(route=False)
+    assert found["tool"].startswith("Yosys") and found["fits"]
+    assert (found["total"]["dsp"], found["total"]["bram36"]) == (2, 0.5)
+    assert found["instances"]["u_matrix_0"]["dsp"] == 2
 
 
 @pytest.mark.synth
