@@ -132,6 +132,19 @@ def test_integer_arithmetic_wraps(gpu):
     check_exactly(side_by_side(models), feed)
 
 
+def test_a_float16_model_multiplies_in_float32_by_default(gpu):
+    """Rounding the product's operands to float16's digits would leave only the offset."""
+    x, w = normal(5, 16).astype(np.float16), np.eye(16, 8) - np.eye(16, 8, -8)
+    nodes = [
+        node("Add", ["x", "offset"], ["raised"]),
+        node("Relu", ["raised"], ["kept"]),
+        node("MatMul", ["kept", "w"], ["y"]),
+    ]
+    weights = {"offset": np.float16(2048), "w": w.astype(np.float16)}
+    y = netkiln.compile(make_model(nodes, {"x": x}, weights=weights), "cuda")(x)
+    np.testing.assert_allclose(y, x.astype(float) @ w, rtol=2e-3, atol=1e-3)
+
+
 def test_f16_halves_the_images_between_layers():
     model = cases.residual_network(64)
     full, half = (netkiln.compile(model, "cuda", precision=x).report for x in ("f32", "f16"))
