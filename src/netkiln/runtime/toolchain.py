@@ -1,6 +1,5 @@
 """Running compilers and other tools, and what this machine offers them."""
 
-from netkiln.ir.dims import ceil_div
 import os
 import platform
 import shlex
@@ -16,6 +15,7 @@ from functools import cache as memoize
 from pathlib import Path
 from typing import TypeAlias
 
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.errors import BuildError
 from netkiln.runtime import cache, progress
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from netkiln.targets.cpu.isa import INSTRUCTION_SETS, runnable, selector
-from tests.targets.cpu.toolchains import ARM
 
 PROGRAMS = sorted(Path(__file__).with_name("micro_kernels").glob("*.c"))
 HEADERS = [resources.files(f"netkiln.{x}") / "c" for x in ("targets.cpu", "codegen")]
