@@ -9,10 +9,10 @@ import numpy as np
 from netkiln.ir.dims import ceil_div
 from netkiln.targets.accel import isa
 from netkiln.targets.accel.config import BUFFERS, Config
-from netkiln.targets.accel.hazards import TARGETS
+from netkiln.targets.accel.hazards import TARGETS, Hazards
 from netkiln.targets.accel.isa import Buffer, Element, Gemm, Instruction, Load, Store
 from netkiln.targets.accel.layers import element
-from netkiln.targets.accel.schedule import too_long
+from netkiln.targets.accel.schedule import Schedule, too_long
 from netkiln.targets.accel.stages import Stage
 from netkiln.targets.accel.tiles import Cut, Tiler, Tiling, pieces
 
@@ -63,6 +63,12 @@ class Emitter:
                         self._multiply(tiler, block, image, y, x, part)
                 if len(self.ops) > len(isa.Unit) << isa.TOKEN_BITS:
                     raise too_long()
+
+    def schedule(self) -> Schedule:
+        """All that has been emitted, in the order of its time."""
+        hazards = Hazards(self._config, self._base, self.constants)
+        hazards.given(0, self._base)
+        return Schedule(self.ops, hazards, self._config)
 
     def _multiply(self, tiler: Tiler, block: int, image: int, y: Cut, x: Cut, part: range) -> None:
         """One block of filters over some planes of one tile, and its store if they are its last."""

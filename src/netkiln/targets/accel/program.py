@@ -13,10 +13,8 @@ from netkiln.targets.accel.check import check
 from netkiln.targets.accel.config import Config
 from netkiln.targets.accel.emitter import Emitter
 from netkiln.targets.accel.fusion import Network, Port
-from netkiln.targets.accel.hazards import Hazards
 from netkiln.targets.accel.isa import Store
 from netkiln.targets.accel.layers import Layer, dtype_of
-from netkiln.targets.accel.schedule import Schedule
 from netkiln.targets.accel.tiles import Tiler, Tiling
 
 Tilings = Mapping[str, Mapping[str, int]]
@@ -50,11 +48,7 @@ class Program:
         self.constants = bytes(emitter.constants)
         base = tensors + len(self.constants) // config.block
         self._check_size(base + 2 * len(emitter.ops) * isa.INSTRUCTION_BYTES // config.block)
-        hazards = Hazards(config, tensors, self.constants)
-        hazards.given(0, tensors)
-        self.binary = b"".join(
-            map(isa.encode, Schedule(emitter.ops, hazards, config).program(base))
-        )
+        self.binary = b"".join(map(isa.encode, emitter.schedule().program(base)))
         self.offset = base * config.block
 
         self.instructions = list(isa.decode(self.binary))

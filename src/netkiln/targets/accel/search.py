@@ -8,8 +8,6 @@ from netkiln.ir.dims import ceil_div
 from netkiln.ir.errors import OptionError
 from netkiln.targets.accel import isa, timing
 from netkiln.targets.accel.emitter import LOAD_BEATS, SCALES_TOGETHER, Emitter, most_steps
-from netkiln.targets.accel.hazards import Hazards
-from netkiln.targets.accel.schedule import Schedule
 from netkiln.targets.accel.tiles import Tiler, Tiling
 
 _SCHEDULED = 3
@@ -153,10 +151,8 @@ def _scheduled(tiler: Tiler, tiling: Tiling, tensors: int) -> float:
     """The cost of the layer when it runs alone."""
     config, emitter = tiler.config, Emitter(tiler.config, tensors)
     emitter.emit(tiler, tiling)
-    hazards = Hazards(config, tensors, emitter.constants)
-    hazards.given(0, tensors)
     moved = sum(timing.traffic(op, config) + isa.INSTRUCTION_BYTES for op in emitter.ops)
-    cycles = Schedule(emitter.ops, hazards, config).cycles
+    cycles = emitter.schedule().cycles
     return cycles + _BEAT_COST * moved * 8 / config.bus_bits + _held(tiler, tiling)
 
 

@@ -7,7 +7,6 @@ from netkiln.targets.cuda import export
 from netkiln.targets.cuda.lowering import lower
 from netkiln.targets.cuda.narrow import MAX_ELEMENTS
 from netkiln.targets.cuda.options import Options
-from netkiln.targets.cuda.plan import Plan
 from netkiln.targets.cuda.runner import CudaRunner as open
 
 __all__ = ["Options", "compile", "lower", "open", "supports"]
@@ -20,14 +19,4 @@ def supports(node: Node) -> str | None:
 
 
 def compile(graph: Graph, options: Options) -> Build:
-    lowered = lower(graph, options)
-    plan = Plan(lowered, options.precision)
-    files, recipe = export.export(lowered, plan, options)
-    report = {
-        "arch": options.arch,
-        "precision": options.precision,
-        "workspace_bytes": plan.workspace,
-        "weight_bytes": len(plan.weights),
-        "layers": plan.layers(),
-    }
-    return Build(files, recipe, report)
+    return export.build(lower(graph, options), options)

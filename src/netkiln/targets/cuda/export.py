@@ -1,10 +1,10 @@
 """A plan becomes a folder that builds with `make`, and that Python can open."""
 
 import shlex
-from typing import Any
 
 from netkiln.codegen import interface
 from netkiln.ir import Graph
+from netkiln.runtime.build import Build
 from netkiln.runtime.templates import source
 from netkiln.targets.cuda.code import render
 from netkiln.targets.cuda.kernels.tiles import MAX_SHARES
@@ -16,10 +16,9 @@ _FLAGS = ("-O3", "-std=c++17", "-fmad=false", "-diag-suppress=68,177,550")
 _VERBATIM = ("nk_device.cu", "nk_kernels.cuh", "nk_product.cuh", "nk_ptx.cuh", "nk_runtime.cu")
 
 
-def export(
-    graph: Graph, plan: Plan, options: Options
-) -> tuple[dict[str, str | bytes], dict[str, Any]]:
-    """The files and the recipe of a build."""
+def build(graph: Graph, options: Options) -> Build:
+    """`graph` has been lowered."""
+    plan = Plan(graph, options.precision)
     own = plan.files()
     model = interface.Interface(
         graph, plan.statuses, taken=("cuda.h", "cuda_runtime.h"), name=options.name
@@ -59,4 +58,11 @@ def export(
         "arch": options.arch,
         "gpu_statuses": [*range(first, first + len(STATUSES))],
     }
-    return files, model.recipe(plan.weights, len(plan.steps)) | library
+    report = {
+        "arch": options.arch,
+        "precision": options.precision,
+        "workspace_bytes": plan.workspace,
+        "weight_bytes": len(plan.weights),
+        "layers": plan.layers(),
+    }
+    return Build(files, model.recipe(plan.weights, len(plan.steps)) | library, report)
