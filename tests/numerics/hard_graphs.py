@@ -111,7 +111,7 @@ class HardGraph:
             elif step.kind in FOLDED and step.inputs[0] in sums and step.inputs[1] in self.weights:
                 size, constants = sums[step.inputs[0]], operands[1:]
                 sums[name] = abs(step.formula(size, *constants) - step.formula(0, *constants))
-                y = noise.overflowing(y, sums[name])
+                y = noise(y, sums[name])
             values[name] = y.astype(np.float32).astype(float)
         return values[self.last].astype(self.dtype)
 
@@ -138,11 +138,8 @@ class _Noise:
         shares = self.sign * self.rng.choice((-1, 1), y.shape) * self.rng.uniform(0.5, 1.5, y.shape)
         error = np.where((size > 0) & np.isfinite(y), self.rounding * size + 2 * DENORMAL, 0)
         moved = np.where(error > 0, y + shares * error, np.where(y == 0, shares * 0.0, y))
-        return self.overflowing(moved, size)
-
-    def overflowing(self, y, size):
-        """Partial sums this large may overflow, in an order that nothing fixes."""
-        return np.where(np.isfinite(size) & (size > 3e38), self.sign * np.inf, y)
+        # Partial sums this large may overflow, in an order that nothing fixes.
+        return np.where(np.isfinite(size) & (size > 3e38), self.sign * np.inf, moved)
 
 
 def step(odds):

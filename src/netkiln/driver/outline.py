@@ -9,13 +9,14 @@ import numpy as np
 from netkiln import ops
 from netkiln.ir import Graph, Node, Source
 from netkiln.ir.types import is_float
+from netkiln.passes.expand import expand_layers
 
 PATH = "outline.json"
 
 
 def of(model: Graph, compiled: Graph) -> dict[str, Any]:
     """`model` is the graph as read, and `compiled` the one that the target got."""
-    nodes = (node for graph in compiled.nested() for node in graph.nodes)
+    nodes = (node for graph in compiled.nested() for node in expand_layers(graph).nodes)
     products = (node for node in nodes if isinstance(node.op, ops.MatMul | ops.Conv))
     return {"steps": _steps(model), "weights": list(filter(None, map(_weights, products)))}
 

@@ -181,7 +181,7 @@ class Tensor:
         def make(x: Node) -> Node:
             expect(low <= high, f"the limits {low} and {high} must ascend", x)
             limits = (x, _constant(low, x), _constant(high, x))
-            y = _exact(activations.clip, *limits)
+            y = _exact(build.clip, *limits)
             if not is_integer(x.dtype):
                 return y
             small = low >= -128 and high <= 127

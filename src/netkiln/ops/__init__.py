@@ -1,19 +1,23 @@
 """The operators: each one class, with its type rule and its NumPy meaning."""
 
 from netkiln.ir.sources import Constant, Input
+from netkiln.ops.attention import Attention
 from netkiln.ops.composites import Composite, Mean, Normalize, Softmax
 from netkiln.ops.control import If, Loop, Result
 from netkiln.ops.elementwise import Bits, Cast, Map
 from netkiln.ops.indexing import Gather, Scatter
 from netkiln.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from netkiln.ops.products import Conv, MatMul, Pool, Window
-from netkiln.ops.quantized import Dequantize, Quantize, Requantize, Threshold
+from netkiln.ops.quantized import BlockDequantize, Dequantize, Quantize, Requantize, Threshold
 from netkiln.ops.reductions import ArgReduce, Cumulative, Reduce, TopK
+from netkiln.ops.resize import Resize
 from netkiln.ops.sources import Iota, Sizes
 
 __all__ = [
     "ArgReduce",
+    "Attention",
     "Bits",
+    "BlockDequantize",
     "Broadcast",
     "Cast",
     "Composite",
@@ -37,6 +41,7 @@ __all__ = [
     "Reduce",
     "Requantize",
     "Reshape",
+    "Resize",
     "Result",
     "Scatter",
     "Sizes",

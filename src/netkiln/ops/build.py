@@ -59,6 +59,11 @@ maximum = partial(apply, "max")
 where = partial(apply, "where")
 
 
+def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
 def cast(x: Node, dtype: Any) -> Node:
     return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)
 
@@ -109,6 +114,23 @@ def pad(x: Node, before: Shape, after: Shape, fill: Operand = 0) -> Node:
 
 def concat(pieces: Sequence[Node], axis: int) -> Node:
     return Concat(axis_of(pieces[0], axis))(*pieces) if len(pieces) > 1 else pieces[0]
+
+
+def repeat(x: Node, counts: Shape, each: bool) -> Node:
+    """Repeat every axis: `each` element in turn, or else the whole axis."""
+    expect(len(counts) == x.rank, "each axis needs one count of repeats", x)
+    thin: list[Dim] = []
+    full: list[Dim] = []
+    for n, count in zip(x.shape, counts, strict=True):
+        thin += [n] if count == 1 else [n, 1] if each else [1, n]
+        full += [n] if count == 1 else [n, count] if each else [count, n]
+    shape = (n * count for n, count in zip(x.shape, counts, strict=True))
+    return reshape(broadcast(reshape(x, thin), full), shape)
+
+
+def along(x: Node, axis: int, vector: Node) -> Node:
+    """`vector`, ready to broadcast along one axis of `x`."""
+    return reshape(vector, replaced((1,) * x.rank, axis_of(x, axis), vector.shape[0]))
 
 
 def positions(shape: Shape, axis: int) -> Node:

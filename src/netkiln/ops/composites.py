@@ -33,8 +33,8 @@ class Composite(Op):
 
 
 @dataclass(frozen=True)
-class AlongAxes(Composite):
-    """A function of the floats along some axes. Its meaning is its expansion, rounded once."""
+class RoundedOnce(Composite):
+    """Its meaning is its expansion in double precision, rounded to the type of its first input."""
 
     def evaluate(self, *inputs: Array) -> Array:
         return super().evaluate(*map(as_double, inputs)).astype(inputs[0].dtype)
@@ -48,7 +48,7 @@ def _float_along(axes: tuple[int, ...], x: Node) -> TensorType:
 
 
 @dataclass(frozen=True)
-class Mean(AlongAxes):
+class Mean(RoundedOnce):
     """Summed in float64, so that it cannot overflow and the mean of equal values is exact."""
 
     axes: tuple[int, ...]
@@ -62,7 +62,7 @@ class Mean(AlongAxes):
 
 
 @dataclass(frozen=True)
-class Softmax(AlongAxes):
+class Softmax(RoundedOnce):
     axis: int
 
     def infer(self, *inputs: Node) -> TensorType:
@@ -103,7 +103,7 @@ def deviation(variance: Node, epsilon: float, dtype: DType) -> Node:
 
 
 @dataclass(frozen=True)
-class Normalize(AlongAxes):
+class Normalize(RoundedOnce):
     """`(x - mean) / sqrt(variance + epsilon)` over `axes`: the core of layer and instance norm."""
 
     axes: tuple[int, ...]

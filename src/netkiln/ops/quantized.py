@@ -10,9 +10,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from netkiln.ir import Array, DType, Node, Range, TensorType
+from netkiln.ir import Array, DType, Node, Range, TensorType, dims
 from netkiln.ir.sources import Constant
-from netkiln.ir.types import BOOL, INT32, INT64, is_float, is_integer
+from netkiln.ir.types import BOOL, FLOAT32, INT32, INT64, is_float, is_integer
 from netkiln.ops import build
 from netkiln.ops.composites import Composite
 from netkiln.ops.indexing import Gather
@@ -65,12 +65,9 @@ def _clamped(whole: Node, levels: Range, dtype: DType) -> Node:
 
     It also holds NaN, which the cast makes 0, to levels that do not include that.
     """
-
-    def clamp(x: Node) -> Node:
-        return build.minimum(build.maximum(x, levels.low), levels.high)
-
-    result = build.cast(clamp(whole), dtype)
-    return clamp(result) if dtype.itemsize > 1 or not levels.low <= 0 <= levels.high else result
+    result = build.cast(build.clip(whole, levels.low, levels.high), dtype)
+    is_known = dtype.itemsize == 1 and levels.low <= 0 <= levels.high
+    return result if is_known else build.clip(result, levels.low, levels.high)
 
 
 @dataclass(frozen=True)
@@ -113,6 +110,37 @@ class Dequantize(Composite):
 
     def expand(self, *inputs: Node) -> Node:
         return build.mul(build.cast(inputs[0], inputs[1].dtype), inputs[1])
+
+
+@dataclass(frozen=True)
+class BlockDequantize(Composite):
+    """`(levels, scale, zero_point)`, all constant: `(levels - zero_point) * scale` in float32.
+
+    The last two have a value for each `block` of levels. An axis's last block may be partial.
+    """
+
+    block: tuple[int, ...]
+
+    def infer(self, *inputs: Node) -> TensorType:
+        levels, scale, zero_point = inputs
+        constant = all(isinstance(x.op, Constant) for x in inputs)
+        expect(constant, "the weights, scales and zero points must be constants", *inputs)
+        expect(len(self.block) == levels.rank and all(self.block), "no such block", levels)
+        blocks = tuple(map(dims.ceil_div, levels.shape, self.block))
+        fits = scale.shape == blocks and zero_point.shape in ((), blocks)
+        expect(fits, f"each block of {list(self.block)} needs one scale and zero point", *inputs)
+        return TensorType(FLOAT32, levels.shape)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        levels, scale, zero_point = (x.astype(FLOAT32) for x in inputs)
+        for axis, (count, size) in enumerate(zip(levels.shape, self.block, strict=True)):
+            if 1 < size < count:
+                scale = scale.take(own := np.arange(count) // size, axis)
+                zero_point = zero_point.take(own, axis) if zero_point.ndim else zero_point
+        return np.asarray((levels - zero_point) * scale)
+
+    def expand(self, *inputs: Node) -> Node:
+        return build.constant(self.evaluate(*(x.op.evaluate() for x in inputs)))
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from netkiln.ops import (
     MatMul,
     Pad,
     Quantize,
+    Resize,
     Threshold,
     build,
 )
@@ -55,7 +56,7 @@ def before_jumps(graph: Graph) -> set[Node]:
                 jumps = True
             case Cast(dtype):
                 jumps = not is_float(dtype)
-            case op if op.is_view or isinstance(op, Concat | Gather | Pad):
+            case op if op.is_view or isinstance(op, Concat | Gather | Pad | Resize):
                 jumps = False
             case _:
                 continue

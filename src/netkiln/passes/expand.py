@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from netkiln.ir import Graph, Node, Shared, base_of, rewrite
-from netkiln.ops import Composite, Gather, Requantize
+from netkiln.ops import Attention, BlockDequantize, Composite, Gather, Requantize, Resize
 from netkiln.passes import fold, identities, layout
 
 
@@ -21,6 +21,11 @@ def expand(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
     if not any(map(unwanted, graph.nodes)):
         return graph
     return rewrite(graph, (expansion, *fold.RULES, *identities.RULES))
+
+
+def expand_layers(graph: Graph) -> Graph:
+    """Without the composites that hide products, weights or gathers from later rules."""
+    return expand(graph, lambda node: not isinstance(node.op, Attention | BlockDequantize | Resize))
 
 
 def expand_interpolation(graph: Graph) -> Graph:

@@ -14,6 +14,7 @@ from netkiln.ir import Array, Dim, Nested, Node, Rewriter, Shared, dims, limits,
 from netkiln.ir.errors import InputError, ModelError
 from netkiln.ir.types import BOOL, INT64, is_float
 from netkiln.ops import (
+    BlockDequantize,
     Broadcast,
     Cast,
     Concat,
@@ -28,6 +29,7 @@ from netkiln.ops import (
 )
 from netkiln.passes import levels
 
+_NEVER_FOLDED = Input | Constant | Dequantize | BlockDequantize | Nested
 #: A fold may add this many elements to its operands'. Larger results are computed at run time.
 _MAX_GROWTH = 1 << 20
 _MAX_SYMBOLIC = 64
@@ -39,9 +41,7 @@ _MAX_TERM = 1 << 12
 
 
 def fold_constants(node: Node, shared: Shared) -> Node | None:
-    if isinstance(node.op, Input | Constant | Dequantize | Nested) or not dims.is_static(
-        node.shape
-    ):
+    if isinstance(node.op, _NEVER_FOLDED) or not dims.is_static(node.shape):
         return None
     values = [x.op.value for x in node.inputs if isinstance(x.op, Constant)]
     if len(values) < len(node.inputs) or node.conditions or node.op.is_open:

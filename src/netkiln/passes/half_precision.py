@@ -8,7 +8,18 @@ from dataclasses import replace
 
 from netkiln.ir import Graph, Node
 from netkiln.ir.types import FLOAT32, is_float, is_half
-from netkiln.ops import Bits, Cast, Concat, Gather, Pad, Quantize, Scatter, Threshold, build
+from netkiln.ops import (
+    Bits,
+    BlockDequantize,
+    Cast,
+    Concat,
+    Gather,
+    Pad,
+    Quantize,
+    Scatter,
+    Threshold,
+    build,
+)
 from netkiln.ops.control import Control, within_bodies
 from netkiln.ops.elementwise import Demote
 
@@ -44,7 +55,7 @@ def _promoted(graph: Graph) -> Graph:
 def _takes_float32(node: Node, has_unrounded: bool) -> bool:
     """What only moves elements leaves a stored tensor, such as a table of embeddings, as it is."""
     match node.op:
-        case Bits() | Control() | Quantize() | Threshold():
+        case Bits() | BlockDequantize() | Control() | Quantize() | Threshold():
             return False
         case Cast(dtype):
             return has_unrounded and is_float(dtype) and dtype.itemsize >= FLOAT32.itemsize

@@ -28,6 +28,7 @@ from netkiln.ops import (
     Reduce,
     Requantize,
     Reshape,
+    Resize,
     Slice,
     Softmax,
     Threshold,
@@ -88,6 +89,8 @@ def reordered(node: Node, order: Order) -> Op | None:
             return Pad(permuted(before, order), permuted(after, order))
         case Reduce() | Mean() | Normalize():
             return replace(op, axes=tuple(sorted(map(order.index, op.axes))))
+        case Resize(axes):
+            return replace(op, axes=tuple(replace(a, axis=order.index(a.axis)) for a in axes))
         case Concat() | Softmax() | ArgReduce() | Cumulative() | TopK():
             return replace(op, axis=order.index(op.axis))
         case Gather(axis) if [index.rank for index in node.inputs[1:]] == [1]:

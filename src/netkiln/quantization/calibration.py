@@ -17,7 +17,7 @@ from netkiln.ir.files import as_path
 from netkiln.ir.types import is_float
 from netkiln.ops import Conv, MatMul
 from netkiln.ops.fake_quantize import LEVELS, FakeQuantize
-from netkiln.passes.expand import expand
+from netkiln.passes.expand import expand, expand_layers
 from netkiln.passes.patterns import value_of
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.passes.streamline.pools import mean_as_sum
@@ -61,7 +61,7 @@ class Quantization:
         compile: Callable[[Graph], Runner],
     ) -> None:
         self._compile = lambda graph: compile(scaling.applied(graph))
-        self._float = rewrite(passes.optimize(model), [mean_as_sum])
+        self._float = rewrite(passes.optimize(expand_layers(model)), [mean_as_sum])
         self._scheme = Scheme(self._float)
         if not self._scheme.layers:
             raise UnsupportedError(f"{model.name} has nothing to quantise: {_lack(self._float)}")

@@ -19,6 +19,7 @@ from netkiln.ir.errors import InputError
 from netkiln.ir.types import is_float
 from netkiln.ops.control import within_bodies
 from netkiln.passes.affine import before_jumps
+from netkiln.passes.expand import expand_layers
 from netkiln.passes.streamline import is_quantized
 from netkiln.verification import tolerances
 
@@ -53,7 +54,7 @@ class Conditioning:
         #: The outputs that are noisy floats, or are decided directly from them.
         self.reached: set[str] = set()
         self._random, self._sign = np.random.default_rng(0), 1
-        self._graph = within_bodies(graph, self._with_noise)
+        self._graph = within_bodies(graph, lambda part: self._with_noise(expand_layers(part)))
 
     def margins(
         self, feed: Mapping[str, Array], exact: Mapping[str, Array], tolerance: float = 0

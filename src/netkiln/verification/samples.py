@@ -30,8 +30,8 @@ PERIOD = 16381
 _FEW_SAMPLES, _MOST_SAMPLES, _WEIGHTS_A_SAMPLE = 12, 256, 200
 #: The samples together compute about this many elements, which takes NumPy well under a second.
 _WORK = 1 << 26
-#: What a node's own overhead and a matrix product cost, in such elements.
-_NODE_WORK, _PRODUCTS_AN_ELEMENT = 2000, 64
+#: What a node's own overhead, a matrix product and a score of attention cost, in such elements.
+_NODE_WORK, _PRODUCTS_AN_ELEMENT, _SCORE_WORK = 2000, 64, 6
 #: No more samples are drawn once their inputs and outputs hold this many elements.
 _MOST_ELEMENTS = 1 << 18
 #: Floats take each of these deviations in turn, and then lie between 0 and its limit. The
@@ -125,6 +125,8 @@ def _work(graph: Graph, sizes: Mapping[str, int]) -> int:
             weights = node.inputs[1].shape
             products = taps * count(*node.shape, weights[-2])
             total += count(*weights) + products // _PRODUCTS_AN_ELEMENT
+        elif isinstance(node.op, ops.Attention):
+            total += _SCORE_WORK * count(*node.shape[:-1], node.inputs[1].shape[-2])
         elif isinstance(node.op, ops.If | ops.Loop):
             trips = count(*node.op.counters.values())
             total += trips * sum(_work(body, sizes) for body in node.op.bodies)

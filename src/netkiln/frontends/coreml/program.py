@@ -15,7 +15,8 @@ from netkiln.frontends.coreml.operators.registry import OPERATORS, Value
 from netkiln.ir import Node, Source, limits
 from netkiln.ir.errors import ModelError
 from netkiln.ir.types import is_float
-from netkiln.ops import Constant, build
+from netkiln.ops import build
+from netkiln.passes.fold import folded
 
 _STRUCTURAL = ("const", "classify", "cond", "while_loop", "write_state")
 
@@ -148,9 +149,9 @@ class _Reader:
 
     def _rounded(self, y: Node, tensor: Message) -> Node:
         """Decompressed weights are rounded to their declared type, as they are on a device."""
-        assert isinstance(y.op, Constant)
         dtype = values.stored_type(tensor)
-        return build.constant(y.op.value.astype(dtype).astype(values.working_type(dtype)))
+        rounded = build.cast(build.cast(y, dtype), values.working_type(dtype))
+        return y if rounded is y else folded(rounded)
 
     def _classify(self, scores: Value, classes: Value) -> Sequence[Node]:
         labels: Any = getattr(classes.op, "value", None) if isinstance(classes, Node) else classes

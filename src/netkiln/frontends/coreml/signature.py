@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from netkiln.frontends.coreml.files import Message, enum_name
-from netkiln.frontends.layers.activations import clip
 from netkiln.ir import Dim, Node, Shape, TensorType, conditions, dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.features import Default, Picture
 from netkiln.ir.types import FLOAT32, INT32, INT64, DType
 from netkiln.ops import build
+from netkiln.ops.build import clip
 from netkiln.ops.shapes import expect
 
 _COLORS = {"RGB": "RGB", "BGR": "BGR", "GRAYSCALE": "L", "GRAYSCALE_FLOAT16": "L"}

@@ -5,12 +5,7 @@ import math
 from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.ir import Node
 from netkiln.ops import build
-from netkiln.ops.build import Operand, add, apply, div, maximum, minimum, mul, sub, where
-
-
-def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+from netkiln.ops.build import Operand, add, apply, clip, div, maximum, mul, sub, where
 
 
 def relu(x: Node) -> Node:

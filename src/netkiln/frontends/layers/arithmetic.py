@@ -63,11 +63,6 @@ def power(x: Node, exponent: Node | float) -> Node:
     return narrowed(apply("pow", base, cast(exponent, base.dtype)), x.dtype)
 
 
-def weighted(x: Node, weight: Node) -> Node:
-    """A term of an interpolation. With no weight it takes no part, even if it is not finite."""
-    return mul(build.where(apply("eq", weight, 0), 0, x), weight)
-
-
 def mean(x: Node, axes: Iterable[int]) -> Node:
     axes = tuple(sorted(build.axis_of(x, axis) for axis in axes))
     return Mean(axes)(x) if axes and is_float(x.dtype) else build.mean(x, axes)

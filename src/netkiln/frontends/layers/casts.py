@@ -3,13 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from netkiln.frontends.layers.activations import clip
 from netkiln.frontends.layers.arithmetic import widened
 from netkiln.ir import DType, Node, Range
 from netkiln.ir.errors import ModelError
 from netkiln.ir.types import FLOAT32, INT32, is_float, is_integer
 from netkiln.ops import Bits, build
-from netkiln.ops.build import apply, cast, where
+from netkiln.ops.build import apply, cast, clip, where
 
 _POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
 #: What to add to a float32's bits before its fraction is dropped.

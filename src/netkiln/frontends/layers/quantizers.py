@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from netkiln.frontends.layers.activations import clip
 from netkiln.ir import DType, Node, Range
 from netkiln.ir.types import is_integer
 from netkiln.ops import Constant, Dequantize, build
-from netkiln.ops.build import add, apply, cast, div, maximum, mul, sub
+from netkiln.ops.build import add, apply, cast, clip, div, maximum, mul, sub
 from netkiln.ops.quantized import Rounding, narrowest, rounded
 from netkiln.ops.shapes import broadcast_shapes
 from netkiln.passes.fold import folded

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Container, Iterable, Sequence
 
-from netkiln.frontends.layers.activations import clip
 from netkiln.ir import Dim, Node, Shape, dims
 from netkiln.ir.errors import ModelError
 from netkiln.ops import Constant, Gather, Iota, Map, build
-from netkiln.ops.build import Operand, apply, reshape, transpose
+from netkiln.ops.build import Operand, apply, clip, reshape, transpose
 from netkiln.ops.shapes import expect, replaced
 
 
@@ -96,18 +95,6 @@ def _inside(index: Node, count: Dim, mode: str) -> Node:
     raise ModelError(f"there is no padding mode {mode!r}")
 
 
-def repeat(x: Node, counts: Shape, each: bool) -> Node:
-    """Repeat every axis: `each` element in turn, or else the whole axis."""
-    expect(len(counts) == x.rank, "each axis needs one count of repeats", x)
-    thin: list[Dim] = []
-    full: list[Dim] = []
-    for n, count in zip(x.shape, counts, strict=True):
-        thin += [n] if count == 1 else [n, 1] if each else [1, n]
-        full += [n] if count == 1 else [n, count] if each else [count, n]
-    shape = (n * count for n, count in zip(x.shape, counts, strict=True))
-    return reshape(build.broadcast(reshape(x, thin), full), shape)
-
-
 def depth_to_space(x: Node, block: int, blocks_first: bool) -> Node:
     """The channels are `[block, block, rest]` if `blocks_first`, else `[rest, block, block]`."""
     expect(x.rank == 4 and block > 0, f"cannot unfold blocks of {block}", x)
@@ -146,11 +133,6 @@ def take(x: Node, axis: int, index: Dim) -> Node:
     outside = dims.at_most(n, index) or dims.at_most(index, -n - 1)
     expect(not outside, f"index {index} is out of range for an axis of size {n}", x)
     return squeeze(build.narrow(x, axis, from_end(index, n), 1), [axis])
-
-
-def along(x: Node, axis: int, vector: Node) -> Node:
-    """`vector`, ready to broadcast along one axis of `x`."""
-    return reshape(vector, replaced((1,) * x.rank, axis, vector.shape[0]))
 
 
 def stack(pieces: Sequence[Node], axis: int) -> Node:

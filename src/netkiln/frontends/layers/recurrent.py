@@ -9,12 +9,10 @@ from functools import partial
 from typing import TypeAlias
 
 from netkiln.frontends.layers import control
-from netkiln.frontends.layers.activations import clip
-from netkiln.frontends.layers.rearranging import along
 from netkiln.ir import Dim, Node
 from netkiln.ir.types import INT64
 from netkiln.ops import MatMul, build
-from netkiln.ops.build import add, apply, mul, narrow, sub, where
+from netkiln.ops.build import add, along, apply, clip, mul, narrow, sub, where
 
 Activation: TypeAlias = Callable[[Node], Node]
 Cell: TypeAlias = Callable[[Node, Sequence[Node]], Sequence[Node]]

@@ -8,6 +8,7 @@ becomes a threshold or a requantise. What no rule fits stays in floating point, 
 from netkiln.ir import Graph, rewrite
 from netkiln.ops import Dequantize
 from netkiln.passes import fold, identities
+from netkiln.passes.expand import expand_layers
 from netkiln.passes.streamline import joins, patches, pools, products, quantizers, ranking
 from netkiln.passes.streamline.leftovers import float_layers
 from netkiln.passes.streamline.operands import is_minifloat
@@ -39,4 +40,4 @@ def is_quantized(graph: Graph) -> bool:
 def streamline(graph: Graph) -> Graph:
     if not is_quantized(graph):
         return graph
-    return rewrite(rewrite(graph, _RULES), (*_RULES, *_LATE_RULES))
+    return rewrite(rewrite(expand_layers(graph), _RULES), (*_RULES, *_LATE_RULES))

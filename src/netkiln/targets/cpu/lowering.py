@@ -2,7 +2,7 @@
 
 from netkiln.ir import Graph, Node, Shared, rewrite
 from netkiln.passes import fold
-from netkiln.passes.expand import expand, expand_interpolation
+from netkiln.passes.expand import expand, expand_interpolation, expand_layers
 from netkiln.targets.cpu.gemm import denormals
 from netkiln.targets.cpu.integer import lowering as integer
 from netkiln.targets.cpu.kernel import CpuOp
@@ -22,7 +22,7 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         lowered = (kernel.lower(node, machine) for kernel in _KERNELS)
         return fold.fold_constants(node, shared) or next(filter(None, lowered), None)
 
-    graph = expand_interpolation(graph)
+    graph = expand_interpolation(expand_layers(graph))
     graph = selection.lower(integer.lower(graph, machine), machine)
     graph = rewrite(expand(graph, rows.claims), [rule, denormals.in_float64])
     return transpose.lower(graph, machine)

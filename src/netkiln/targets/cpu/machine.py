@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from netkiln.ir import Graph
-from netkiln.ops import Constant
+from netkiln.ir import Graph, dims
+from netkiln.ops import BlockDequantize, Constant
 from netkiln.runtime.toolchain import cores
 from netkiln.targets.cpu import isa
 from netkiln.targets.cpu.isa import InstructionSet
@@ -42,4 +42,5 @@ class Machine:
 
 
 def weight_bytes(graph: Graph) -> int:
-    return sum(node.op.value.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+    weights = (x for x in graph.nodes if isinstance(x.op, Constant | BlockDequantize))
+    return sum(dims.estimate(*x.shape) * x.dtype.itemsize for x in weights)

@@ -10,10 +10,10 @@ from netkiln.frontends.coreml.operators.elementwise import scaled_tanh
 from netkiln.frontends.coreml.operators.products import linear
 from netkiln.frontends.coreml.operators.recurrent import ACTIVATIONS, both_ways, lstm_cell, one_way
 from netkiln.frontends.layers import recurrent
-from netkiln.frontends.layers.activations import clip
 from netkiln.frontends.layers.recurrent import Activation
 from netkiln.ir import Node
 from netkiln.ops import build
+from netkiln.ops.build import clip
 
 #: The bound on what reaches a gate's activation, and by default on an LSTM's memory.
 _LIMIT = 50

@@ -1,5 +1,6 @@
-"""Compressed weights, which are expanded as the model is read."""
+"""Compressed weights. All but those with a scale for each block are expanded as they are read."""
 
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -8,7 +9,9 @@ from netkiln.frontends.coreml.files import unpack
 from netkiln.frontends.coreml.operators.registry import Ints, operator
 from netkiln.ir import Array, Node
 from netkiln.ir.errors import ModelError
+from netkiln.ops import BlockDequantize
 from netkiln.ops.build import constant
+from netkiln.passes.fold import folded
 
 
 @operator
@@ -23,12 +26,16 @@ def constexpr_affine_dequantize(
     shape = [1] * quantized_data.ndim
     if shape:
         shape[axis] = -1
-    return constant(_scaled(quantized_data, scale.reshape(shape), zero_point.reshape(shape)))
+    scale, zero_point = np.broadcast_arrays(scale.reshape(shape), zero_point.reshape(shape))
+    return folded(_scaled(quantized_data, scale, zero_point))
 
 
 @operator
 def constexpr_blockwise_shift_scale(data: Array, scale: Array, offset: Array | None = None) -> Node:
-    return constant(_scaled(data, scale, offset))
+    """Weights with a scale for each channel are plain floats, into which a batch norm can fold."""
+    weights = _scaled(data, scale, offset)
+    blocked = any(1 < m < n for m, n in zip(scale.shape, data.shape, strict=True))
+    return weights if blocked else folded(weights)
 
 
 @operator
@@ -64,7 +71,7 @@ def constexpr_lut_to_sparse(
 def constexpr_sparse_blockwise_shift_scale(
     data_mask: Array, nonzero_data: Array, scale: Array, offset: Array | None = None
 ) -> list[Node]:
-    weights = _scaled(_dense(nonzero_data, data_mask), scale, offset)
+    weights = folded(_scaled(_dense(nonzero_data, data_mask), scale, offset)).op.evaluate()
     return [constant(data_mask), constant(weights[data_mask != 0])]
 
 
@@ -74,25 +81,24 @@ def _dense(kept: Array, mask: Array) -> Array:
     return dense
 
 
-def _by_block(blocks: Array, shape: Ints) -> Array:
-    """One value a block, repeated so that it broadcasts to `shape`."""
-    for axis, (count, size) in enumerate(zip(blocks.shape, shape, strict=True)):
-        if size % count:
-            raise ModelError(f"{list(blocks.shape)} blocks do not divide weights of {list(shape)}")
-        blocks = blocks if count == 1 else blocks.repeat(size // count, axis)
-    return blocks
+def _block_of(blocks: Sequence[int], shape: Ints) -> Ints:
+    if any(size % count for count, size in zip(blocks, shape, strict=True)):
+        raise ModelError(f"{list(blocks)} blocks do not divide weights of {list(shape)}")
+    return tuple(size // count for count, size in zip(blocks, shape, strict=True))
 
 
-def _scaled(codes: Array, scale: Array, offset: Array | None) -> Array:
-    steps = codes.astype(np.float32) - (0 if offset is None else _by_block(offset, codes.shape))
-    return np.asarray(steps * _by_block(scale, codes.shape))
+def _scaled(codes: Array, scale: Array, offset: Array | None) -> Node:
+    operands = map(constant, (codes, scale, 0 if offset is None else offset))
+    return BlockDequantize(_block_of(scale.shape, codes.shape))(*operands)
 
 
 def _looked_up(indices: Array, lut: Array, axis: int) -> Array:
     """`lut` is `[*blocks, entries, vector]`; each entry's vector is laid along `axis`."""
     *blocks, entries, length = lut.shape
-    table = _by_block(np.arange(prod(blocks)).reshape(blocks), indices.shape)
+    table = np.arange(prod(blocks)).reshape(blocks)
+    for along, size in enumerate(_block_of(blocks, indices.shape)):
+        table = table.repeat(size, along) if blocks[along] > 1 else table
     vectors = lut.reshape(-1, entries, length)[table, indices]
     shape = list(indices.shape)
     shape[axis] *= length
-    return np.moveaxis(vectors, -1, axis % indices.ndim + 1).reshape(shape)
+    return np.reshape(np.moveaxis(vectors, -1, axis % indices.ndim + 1), shape)

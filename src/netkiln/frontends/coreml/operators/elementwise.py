@@ -7,7 +7,7 @@ import numpy as np
 
 from netkiln.frontends.coreml.operators.registry import operator
 from netkiln.frontends.coreml.values import working_type
-from netkiln.frontends.layers import activations, arithmetic, norms, rearranging
+from netkiln.frontends.layers import activations, arithmetic, norms
 from netkiln.ir import Node
 from netkiln.ir.errors import ModelError
 from netkiln.ir.types import BOOL, FLOAT32, Range, is_float
@@ -32,7 +32,7 @@ UNARY: dict[str, Callable[[Node], Node]] = {
     "identity": lambda x: x,
     "logical_not": partial(apply, "not"),
     "relu": activations.relu,
-    "relu6": lambda x: activations.clip(x, 0, 6),
+    "relu6": lambda x: build.clip(x, 0, 6),
     "silu": activations.swish,
     "softplus": activations.softplus,
     "softsign": activations.softsign,
@@ -102,7 +102,7 @@ def select(cond: Node, a: Node, b: Node) -> Node:
 
 @operator
 def clip(x: Node, alpha: float, beta: float) -> Node:
-    return activations.clip(x, alpha, beta)
+    return build.clip(x, alpha, beta)
 
 
 @operator
@@ -193,7 +193,7 @@ def softmax(x: Node, axis: int = -1) -> Node:
 
 def _on_axis(x: Node, values: Node, axis: int) -> Node:
     values = build.cast(values, FLOAT32)
-    return rearranging.along(x, build.axis_of(x, axis), values) if values.rank else values
+    return build.along(x, axis, values) if values.rank else values
 
 
 @operator
@@ -205,7 +205,7 @@ def quantize(
     steps = apply("round", div(input, _on_axis(input, scale, axis)))
     codes = steps if zero_point is None else add(steps, _on_axis(input, zero_point, axis))
     limits = Range.of_type(np.dtype(output_dtype))
-    return build.cast(activations.clip(codes, limits.low, limits.high), output_dtype)
+    return build.cast(build.clip(codes, limits.low, limits.high), output_dtype)
 
 
 @operator

@@ -124,6 +124,6 @@ def band_part(x: Node, lower: int = -1, upper: int = -1) -> Node:
 @operator
 def reverse_sequence(x: Node, lengths: Node, seq_axis: int = 0, batch_axis: int = 0) -> Node:
     time = positions(x.shape, build.axis_of(x, seq_axis))
-    length = rearranging.along(x, build.axis_of(x, batch_axis), build.cast(lengths, INT64))
+    length = build.along(x, batch_axis, build.cast(lengths, INT64))
     index = where(apply("lt", time, length), build.sub(build.sub(length, 1), time), time)
     return rearranging.take_along(x, build.broadcast(index, x.shape), seq_axis)

@@ -95,7 +95,7 @@ def reverse(x: Node, axes: Ints | None = None) -> Node:
 
 @operator
 def tile(x: Node, reps: Shape) -> Node:
-    return rearranging.repeat(x, (1,) * (x.rank - len(reps)) + reps, each=False)
+    return build.repeat(x, (1,) * (x.rank - len(reps)) + reps, each=False)
 
 
 @operator

@@ -3,15 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from netkiln.frontends.coreml.operators.registry import Ints, Nodes, operator
 from netkiln.frontends.layers import arithmetic, windows
 from netkiln.frontends.layers.einsum import einsum as contract
 from netkiln.ir import Node, Shape, dims
 from netkiln.ir.errors import ModelError
-from netkiln.ir.types import BOOL, FLOAT32
-from netkiln.ops import Constant, Softmax, Window, build
+from netkiln.ir.types import FLOAT32
+from netkiln.ops import Attention, Constant, Window, build
 from netkiln.ops.shapes import expect
 
 
@@ -43,14 +41,10 @@ def einsum(values: Nodes, equation: str) -> Node:
 def scaled_dot_product_attention(
     query: Node, key: Node, value: Node, attn_mask: Node | None = None
 ) -> Node:
-    scale = build.div(1, build.apply("sqrt", build.like(query.shape[-1], query)))
-    scores = build.mul(matmul(query, key, transpose_y=True), scale)
-    if attn_mask is not None:
-        scores, mask = arithmetic.broadcastable(scores, attn_mask)
-        scores = (
-            build.where(mask, scores, -np.inf) if mask.dtype == BOOL else build.add(scores, mask)
-        )
-    return matmul(Softmax(scores.rank - 1)(scores), value)
+    if attn_mask is None:
+        return Attention()(query, key, value)
+    _, mask = arithmetic.broadcastable(Attention().scores(query, key), attn_mask)
+    return Attention()(query, key, value, mask)
 
 
 def _window(

@@ -15,6 +15,7 @@ from netkiln.frontends.context import Context
 from netkiln.ir import Array, Dim, Node, Shape
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ops import Constant
+from netkiln.passes.fold import folded
 
 #: A tensor of numbers, or an array of text.
 Value: TypeAlias = Node | Array
@@ -32,9 +33,9 @@ def _only(items: Sequence[Any]) -> Any:
 
 
 def _array(x: Node) -> Array:
-    if not isinstance(x.op, Constant):
+    if not isinstance(op := folded(x).op, Constant):
         raise ModelError("expected a constant")
-    return x.op.value
+    return op.value
 
 
 _DECODERS: dict[Any, Callable[[Node], Any]] = {

@@ -1,16 +1,12 @@
 """Resampling the last axes."""
 
-from fractions import Fraction
-
-import numpy as np
-
 from netkiln.frontends import known
 from netkiln.frontends.coreml.operators.registry import operator
-from netkiln.frontends.layers.resize import Sampling, Target
-from netkiln.frontends.layers.resize import resize as resample
+from netkiln.frontends.layers import sampling
 from netkiln.ir import Dim, Node, Shape
 from netkiln.ir.errors import ModelError
 from netkiln.ops import build
+from netkiln.ops.resize import Resize, ResizedAxis
 from netkiln.ops.shapes import expect
 
 _COORDINATES = {
@@ -34,27 +30,20 @@ def resized(x: Node, counts: Shape, mode: str, grid: str) -> Node:
             if not (isinstance(n, int) and isinstance(count, int)):
                 raise known.needs(build.sizes([n, count]), "this sampling mode needs fixed sizes")
             scale = count / max(n - 1, 1)
-        targets.append(Target(axis, count, scale))
+        targets.append(ResizedAxis(axis, count, scale))
     rounding = "floor" if grid == "DEFAULT" else "round_prefer_ceil"
-    return resample(x, targets, Sampling(mode, _COORDINATES[grid], rounding))
+    return sampling.resize(x, Resize(tuple(targets), mode, _COORDINATES[grid], rounding))
 
 
 def scaled(x: Node, *scales: float) -> Shape:
     """The sizes of the last axes, each times its scale and rounded down."""
-    expect(
-        len(scales) <= x.rank and all(0 < s < 1 << 16 for s in scales),
-        f"cannot scale by {scales}",
-        x,
-    )
+    fits = len(scales) <= x.rank and all(0 < scale < 1 << 16 for scale in scales)
+    expect(fits, f"cannot scale by {scales}", x)
     counts: list[Dim] = []
     for n, scale in zip(x.shape[-len(scales) :], scales, strict=True):
-        ratio = Fraction(scale)
-        if isinstance(n, int):
-            counts.append(int(np.float32(n) * np.float32(scale)))
-        elif ratio.denominator <= 1024:
-            counts.append(n * ratio.numerator // ratio.denominator)
-        else:
+        if (count := sampling.scaled_size(n, scale)) is None:
             raise known.needs(build.sizes([n]), f"a size scaled by {scale:g} must be fixed")
+        counts.append(count)
     return tuple(counts)
 
 

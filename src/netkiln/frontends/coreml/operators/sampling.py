@@ -4,14 +4,13 @@ from functools import reduce
 
 from netkiln.frontends.coreml.operators.registry import operator
 from netkiln.frontends.layers import sampling
-from netkiln.frontends.layers.activations import clip
 from netkiln.frontends.layers.rearranging import take, unsqueeze
 from netkiln.frontends.layers.windows import channels_first, channels_last
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.types import INT64
 from netkiln.ops import build
-from netkiln.ops.build import add, apply, cast, div, mul, positions, reshape, sub, where
+from netkiln.ops.build import add, apply, cast, clip, div, mul, positions, reshape, sub, where
 from netkiln.ops.shapes import expect
 
 _PADDINGS = ("constant", "border", "reflection", "symmetric")

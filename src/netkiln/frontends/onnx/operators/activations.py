@@ -18,7 +18,7 @@ operator("Mish")(activations.mish)
 
 @operator("Clip")
 def clip(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    return activations.clip(x, min, max)
+    return build.clip(x, min, max)
 
 
 @operator("LeakyRelu")

@@ -1,7 +1,8 @@
-"""ONNX Runtime's attention operators. Inside, tensors are `[batch, heads, tokens, features]`."""
+"""Attention in ONNX and in ONNX Runtime. Inside, tensors are `[batch, heads, tokens, features]`."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
@@ -9,17 +10,16 @@ import numpy as np
 
 from netkiln.frontends import known
 from netkiln.frontends.context import Context
-from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.frontends.layers.rearranging import extend, stack, take, unsqueeze
 from netkiln.frontends.onnx.operators import products
 from netkiln.frontends.onnx.operators.indexing import tensor_scatter
 from netkiln.frontends.onnx.operators.int8 import MICROSOFT, matmul_integer_to_float
 from netkiln.frontends.onnx.registry import Operator, operator
 from netkiln.frontends.onnx.values import tensors
-from netkiln.ir import Dim, Node, dims
+from netkiln.ir import Dim, Node, Shape, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
-from netkiln.ir.types import INT64
-from netkiln.ops import Gather, Iota, MatMul, Softmax, build
+from netkiln.ir.types import BOOL, FLOAT32, INT64
+from netkiln.ops import Attention, Gather, Iota, build
 from netkiln.ops.build import add, apply, cast, mul, narrow, positions, reshape, sub, where
 from netkiln.ops.shapes import expect
 
@@ -48,28 +48,63 @@ def _parts(x: Node, widths: Sequence[Dim]) -> list[Node]:
     return [narrow(x, -1, *cut) for cut in cuts]
 
 
-def _grouped_product(a: Node, b: Node) -> Node:
-    """Neighbouring heads of `a` share one of `b`."""
-    batch, heads, rows, depth = a.shape
-    y = MatMul()(reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth)), b)
-    return reshape(y, (batch, heads, rows, b.shape[3]))
+@operator("Attention")
+def standard_attention(
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None = None,
+    past_key: Node | None = None,
+    past_value: Node | None = None,
+    lengths: Node | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0,
+    softmax_precision: int = 0,
+) -> list[Node]:
+    """`lengths` counts each sequence's keys, where `k` is a cache with room to spare."""
+    queries, k, v = map(_heads, (q, k, v), (q_num_heads, kv_num_heads, kv_num_heads))
+    earlier, k, v = _with_past(past_key, past_value, k, v)
+    shape, zero = (*queries.shape[:3], k.shape[2]), build.like(0, q)
+    keys, ends = positions(shape, 3), lengths and unsqueeze(lengths, [1, 2, 3])
+    age = sub(add(positions(shape, 2), sub(ends, shape[2]) if ends else earlier), keys)
+    ahead = 0 if is_causal else right_window_size
+    kept = [apply("lt", keys, ends)] if ends else []
+    kept += [apply("le", -ahead, age)] * (ahead >= 0)
+    kept += [apply("le", age, left_window_size)] * (left_window_size >= 0)
+    biases = [where(reduce(partial(apply, "and"), kept), zero, -np.inf)] if kept else []
+    if mask:
+        mask = where(mask, zero, -np.inf) if mask.dtype == BOOL else cast(mask, q.dtype)
+        none = (0,) * mask.rank
+        biases.append(build.pad(mask, none, (*none[1:], shape[3] - mask.shape[-1]), -np.inf))
+    bias = [reduce(add, biases)] if biases else []
+    op = Attention(scale, max(softcap, 0), zero_if_masked=True)
+    stages = [replace(op, softcap=0).scores(queries, k), op.scores(queries, k)]
+    stages += [op.scores(queries, k, *bias), op.probabilities(queries, k, *bias)]
+    y = op(queries, k, v, *bias)
+    return [y if q.rank == 4 else _joined(y), k, v, stages[qk_matmul_output_mode]]
 
 
-def _scores(q: Node, k: Node, scale: float) -> Node:
-    (features,) = known.integers(build.sizes(q.shape[-1:]))
-    sums = _grouped_product(widened(q), build.move_axis(widened(k), -1, -2))
-    return mul(sums, scale or features**-0.5)
+def _with_past(
+    past_key: Node | None, past_value: Node | None, k: Node, v: Node
+) -> tuple[Dim, Node, Node]:
+    """How many tokens came earlier, and all the keys and values."""
+    if not (past_key and past_value):
+        return 0, k, v
+    return past_key.shape[2], build.concat([past_key, k], 2), build.concat([past_value, v], 2)
 
 
-def _mixed(scores: Node, v: Node) -> Node:
-    return narrowed(_joined(_grouped_product(Softmax(3)(scores), widened(v))), v.dtype)
-
-
-def _kept(mask: Node, scores: Node) -> Node:
+def _kept(mask: Node, shape: Shape) -> Node:
     """A mask holds a flag for each key, or each sequence's end and perhaps then its start."""
     if mask.rank in (2, 3):
         return unsqueeze(apply("lt", 0, mask), [1, 2][: 4 - mask.rank])
-    batch, keys = scores.shape[0], positions(scores.shape, 3)
+    batch, keys = shape[0], positions(shape, 3)
     expect(mask.rank == 1, "the mask must have a rank of 1, 2 or 3", mask)
     if mask.shape[0] != 2 * batch:
         return apply("lt", keys, reshape(cast(mask, INT64), (batch, 1, 1, 1)))
@@ -97,20 +132,15 @@ def multi_head_attention(
 ) -> list[Node]:
     _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     q, k, v = (_heads(x, num_heads) for x in _biased(q, k, v, bias))
-    earlier = past_key.shape[2] if past_key else 0
-    if past_key and past_value:
-        k, v = build.concat([past_key, k], 2), build.concat([past_value, v], 2)
-    scores = _scores(q, k, scale)
-    if attention_bias:
-        scores = add(scores, widened(attention_bias))
+    earlier, k, v = _with_past(past_key, past_value, k, v)
+    shape, masks = (*q.shape[:3], k.shape[2]), [attention_bias] if attention_bias else []
     if mask:
-        scores = add(scores, where(_kept(mask, scores), 0, build.like(mask_filter_value, scores)))
+        masks.append(where(_kept(mask, shape), 0, build.constant(mask_filter_value, FLOAT32)))
     if unidirectional:
-        last = add(positions(scores.shape, 2), earlier)
         # A single query sees every key, whether or not a cache holds them.
-        last = add(last, k.shape[2] * dims.maximum(2 - q.shape[2], 0))
-        scores = where(apply("le", positions(scores.shape, 3), last), scores, -np.inf)
-    return [_mixed(scores, v), k, v]
+        last = add(positions(shape, 2), earlier + k.shape[2] * dims.maximum(2 - q.shape[2], 0))
+        masks.append(apply("le", positions(shape, 3), last))
+    return [_joined(Attention(scale or None)(q, k, v, *masks)), k, v]
 
 
 def _biased(q: Node, k: Node, v: Node, bias: Node | None) -> list[Node]:
@@ -254,16 +284,12 @@ def group_query_attention(
         q, k = (_rotated(x, places, cosines, sines, bool(rotary_interleaved)) for x in (q, k))
     k, v = map(partial(_cached, starts, room), (past_key, past_value), (k, v))
 
-    scores = _scores(q, k, scale)
-    if softcap:
-        scores = mul(apply("tanh", build.div(scores, softcap)), softcap)
-    if attention_bias:
-        scores = add(scores, extend(widened(attention_bias), 3, room))
-    age = sub(unsqueeze(places, [1, 3]), positions(scores.shape, 3))
+    biases = [extend(attention_bias, 3, room)] if attention_bias else []
+    age = sub(unsqueeze(places, [1, 3]), Iota(room)())
     seen = apply("le", 0, age)
     if local_window_size >= 0:
         seen = apply("and", seen, apply("lt", age, local_window_size))
-    return [_mixed(where(seen, scores, -np.inf), v), k, v]
+    return [_joined(Attention(scale or None, softcap)(q, k, v, *biases, seen)), k, v]
 
 
 def _cached(starts: Node, room: Dim, past: Node | None, new: Node) -> Node:

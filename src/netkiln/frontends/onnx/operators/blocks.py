@@ -1,4 +1,4 @@
-"""ONNX Runtime's weights of a few bits, with a scale for each block. They are expanded once."""
+"""ONNX Runtime's weights of a few bits, with a scale for each block."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ from netkiln.frontends.onnx.operators.int8 import MICROSOFT
 from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Array, Node
 from netkiln.ir.errors import UnsupportedError
-from netkiln.ir.types import FLOAT32, is_integer
-from netkiln.ops import Constant, build
+from netkiln.ir.types import is_integer
+from netkiln.ops import BlockDequantize, Constant, build
 from netkiln.ops.shapes import expect
 
 
@@ -19,27 +19,22 @@ def _stored(x: Node) -> Array:
     return x.op.value
 
 
-def _unpacked(data: Array, bits: int) -> Array:
-    """Bytes hold several levels of the last axis each, lowest bits first."""
-    if data.dtype != np.uint8:
-        return data
-    levels = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
-    return levels.reshape(*data.shape[:-1], -1)
+def _unpacked(data: Array, bits: int, axis: int, count: int | None = None) -> Array:
+    """The first `count` levels on `axis`. A byte holds several of them, lowest bits first."""
+    data = data.swapaxes(axis, -1)
+    if data.dtype == np.uint8:
+        levels = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
+        data = levels.reshape(*data.shape[:-1], -1)
+    return data[..., :count].swapaxes(axis, -1)
 
 
-def _expanded(data: Array, scales: Array, zeros: Array | None, bits: int, block: int) -> Array:
-    """The blocks lie along the last axis."""
-
-    def spread(values: Array) -> Array:
-        return np.repeat(values.astype(FLOAT32), block, -1)[..., : weights.shape[-1]]
-
-    weights = _unpacked(data, bits).astype(FLOAT32)
-    if zeros is not None:
-        weights -= spread(_unpacked(zeros, bits))
-    elif data.dtype == np.uint8:
-        weights -= 1 << bits - 1
-    weights *= spread(scales)
-    return weights.astype(scales.dtype, copy=False)
+def _weights(
+    levels: Array, scales: Array, zeros: Array | None, bits: int, block: int, axis: int
+) -> Node:
+    middle = np.uint8(1 << bits - 1 if levels.dtype == np.uint8 else 0)
+    zero = middle if zeros is None else _unpacked(zeros, bits, axis, scales.shape[axis])
+    op = BlockDequantize(tuple(block if i == axis else 1 for i in range(levels.ndim)))
+    return build.cast(op(*map(build.constant, (levels, scales, zero))), scales.dtype)
 
 
 def _check(data: Node, bits: int, block_size: int) -> None:
@@ -66,10 +61,10 @@ def matmul_n_bits(
     _check(b, bits, block_size)
     if g_idx:
         raise UnsupportedError("'g_idx' is not supported")
-    data, factors = (_stored(x).reshape(N, -1) for x in (b, scales))
-    zeros = _stored(zero_points).reshape(N, -1) if zero_points else None
-    weights = _expanded(data, factors, zeros, bits, block_size)[:, :K]
-    y = products.matmul(a, build.constant(weights.T))
+    data, factors = (_stored(x).reshape(N, -1).T for x in (b, scales))
+    zeros = _stored(zero_points).reshape(N, -1).T if zero_points else None
+    weights = _weights(_unpacked(data, bits, 0, K), factors, zeros, bits, block_size, axis=0)
+    y = products.matmul(a, weights)
     return build.add(y, bias) if bias else y
 
 
@@ -87,7 +82,7 @@ def gather_block_quantized(
 ) -> Node:
     _check(data, bits, block_size)
     axis = build.axis_of(data, quantize_axis)
-    levels, factors = (_stored(x).swapaxes(axis, -1) for x in (data, scales))
-    zeros = _stored(zero_points).swapaxes(axis, -1) if zero_points else None
-    table = _expanded(levels, factors, zeros, bits, block_size).swapaxes(axis, -1)
-    return gather(build.constant(table), indices, axis=gather_axis)
+    levels = _unpacked(_stored(data), bits, axis)
+    zeros = _stored(zero_points) if zero_points else None
+    table = _weights(levels, _stored(scales), zeros, bits, block_size, axis)
+    return gather(table, indices, axis=gather_axis)

@@ -78,7 +78,7 @@ def tensor_scatter(
     )
     *indices, index = (positions(update.shape[: axis + 1], i) for i in range(axis + 1))
     if starts is not None:
-        index = build.add(index, rearranging.along(index, 0, starts))
+        index = build.add(index, build.along(index, 0, starts))
     index = apply("mod", index, cache.shape[axis]) if mode == "circular" else index
     return Scatter(0)(cache, update, *indices, index)
 
@@ -103,6 +103,6 @@ def trilu(x: Node, k: Node | int = 0, *, upper: int = 1) -> Node:
 @operator("ReverseSequence")
 def reverse_sequence(x: Node, lengths: Node, *, batch_axis: int = 1, time_axis: int = 0) -> Node:
     time = positions(x.shape, build.axis_of(x, time_axis))
-    length = rearranging.along(x, build.axis_of(x, batch_axis), lengths)
+    length = build.along(x, batch_axis, lengths)
     index = where(apply("lt", time, length), build.sub(build.sub(length, 1), time), time)
     return rearranging.take_along(x, build.broadcast(index, x.shape), time_axis)

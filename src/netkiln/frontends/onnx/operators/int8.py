@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from netkiln.frontends.layers import activations, arithmetic, quantizers, rearranging, windows
+from netkiln.frontends.layers import arithmetic, quantizers, windows
 from netkiln.frontends.onnx.files import element_type
 from netkiln.frontends.onnx.operators import products
 from netkiln.frontends.onnx.operators.products import Ints
@@ -19,7 +19,7 @@ from netkiln.frontends.onnx.registry import operator, standard
 from netkiln.ir import DType, Node, Range
 from netkiln.ir.errors import ModelError
 from netkiln.ir.types import FLOAT32, INT32, is_float, is_integer
-from netkiln.ops import Constant, Quantize, build
+from netkiln.ops import BlockDequantize, Constant, Quantize, build
 from netkiln.ops.build import add, apply, cast, div, mul, sub
 from netkiln.ops.shapes import expect, replaced
 from netkiln.passes.fold import folded
@@ -36,7 +36,7 @@ def _along(x: Node, values: Node, axis: int, block: int = 0) -> Node:
     axis = build.axis_of(x, axis)
     if block:
         expect(values.rank == x.rank, "blocks need a scale of their tensor's rank", x, values)
-        repeated = rearranging.repeat(values, replaced((1,) * x.rank, axis, block), each=True)
+        repeated = build.repeat(values, replaced((1,) * x.rank, axis, block), each=True)
         return folded(build.narrow(repeated, axis, 0, x.shape[axis]))
     expect(values.rank == 1, "a scale or a zero point must be a scalar or a vector", values)
     return folded(build.reshape(values, replaced((1,) * x.rank, axis, x.shape[axis])))
@@ -74,7 +74,7 @@ def quantize_linear(
         return _quantized(y, zero_point, dtype)
     y = add(y, cast(zero_point, wide)) if zero_point else y
     limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-    return cast(activations.clip(y, -limit, limit) if saturate else y, dtype)
+    return cast(build.clip(y, -limit, limit) if saturate else y, dtype)
 
 
 @operator("DequantizeLinear", domains=_BOTH)
@@ -89,6 +89,10 @@ def dequantize_linear(
 ) -> Node:
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     expect(is_float(dtype), "the scale must be floating-point", scale)
+    stored = x, scale, zero_point or build.constant(0, x.dtype)
+    if block_size and scale.type.size != 1 and all(isinstance(y.op, Constant) for y in stored):
+        block = tuple(block_size if i == build.axis_of(x, axis) else 1 for i in range(x.rank))
+        return cast(BlockDequantize(block)(*stored), dtype)
     zero_point = zero_point and _along(x, zero_point, axis, block_size)
     scale = arithmetic.widened(_along(x, scale, axis, block_size))
     return cast(quantizers.dequantize(x, scale, zero_point), dtype)

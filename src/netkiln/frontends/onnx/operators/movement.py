@@ -65,7 +65,7 @@ def expand(x: Node, shape: Known) -> Node:
 
 @operator("Tile")
 def tile(x: Node, repeats: Known) -> Node:
-    return rearranging.repeat(x, known.sizes(repeats), each=False)
+    return build.repeat(x, known.sizes(repeats), each=False)
 
 
 @operator("Concat")

@@ -57,7 +57,7 @@ def group_normalization(
     y = norms.group_normalize(x, num_groups, epsilon)
     if opset < 21:
         members = (x.shape[1] // num_groups,)
-        scale, bias = (rearranging.repeat(p, members, each=True) for p in (scale, bias))
+        scale, bias = (build.repeat(p, members, each=True) for p in (scale, bias))
     return norms.affine(y, scale, bias)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from netkiln.frontends import known
-from netkiln.frontends.layers import activations, arithmetic
+from netkiln.frontends.layers import arithmetic
 from netkiln.frontends.layers.quantizers import BIPOLAR, dequantize, levels_of, minifloat
 from netkiln.frontends.layers.windows import channels_first, channels_last
 from netkiln.frontends.onnx.operators import products
@@ -85,7 +85,7 @@ def quant(
             raise UnsupportedError("bipolar channels beside wider ones are not supported")
         each = [levels_of(bits, bool(signed), bool(narrow)) for bits in widths]
         shape = dims.static(bit_width.shape)
-        y = activations.clip(
+        y = build.clip(
             y, np.reshape([r.low for r in each], shape), np.reshape([r.high for r in each], shape)
         )
     bits = max(widths)
@@ -149,7 +149,7 @@ def float_quant(
     top = apply("pow", 2, sub(sub(apply("pow", 2, exponent), 1), bias))
     limit = build.minimum(mul(sub(2, apply("pow", 2, apply("neg", mantissa))), top), limit)
     if saturation:
-        return mul(activations.clip(y, apply("neg", limit), limit), scale)
+        return mul(build.clip(y, apply("neg", limit), limit), scale)
     expect(bool(has_inf or has_nan), "a format that does not saturate needs infinity or NaN", x)
     beyond = mul(y, np.inf if has_inf else np.nan)
     return mul(build.where(apply("lt", limit, apply("abs", y)), beyond, y), scale)

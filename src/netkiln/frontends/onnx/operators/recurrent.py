@@ -53,7 +53,7 @@ def _activations(
 
 
 def _clipped(limit: float | None, activation: Activation) -> Activation:
-    return activation if limit is None else lambda x: activation(functions.clip(x, -limit, limit))
+    return activation if limit is None else lambda x: activation(build.clip(x, -limit, limit))
 
 
 def _layer(

@@ -1,31 +1,32 @@
 """Resize, and the retired Upsample."""
 
 import math
-from fractions import Fraction
+from operator import truediv
 
 import numpy as np
 
 from netkiln.frontends import known
 from netkiln.frontends.context import Context
 from netkiln.frontends.known import Known
-from netkiln.frontends.layers.resize import Sampling, Target, resize
+from netkiln.frontends.layers.sampling import resize, scaled_size
 from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.types import FLOAT32
 from netkiln.ops import build
+from netkiln.ops.resize import Resize, ResizedAxis
 from netkiln.ops.shapes import expect
 
 
 def _scaled(x: Node, axis: int, scale: float, context: Context) -> Dim:
     expect(0 < scale < np.inf, f"cannot scale by {scale}", x)
-    n, ratio = x.shape[axis], Fraction(scale)
-    if isinstance(n, int):
-        return int(np.float32(n) * np.float32(scale))
-    if ratio.denominator > 1024:
-        # Only float32 arithmetic tells which side of a whole number the product falls on.
-        count = build.mul(build.cast(build.sizes([n], ()), FLOAT32), scale)
-        return context.measure(count, dims.ceil_div(n * math.ceil(scale * 1024 + 1), 1024))
-    return n * ratio.numerator // ratio.denominator
+    if (size := scaled_size(n := x.shape[axis], scale)) is not None:
+        return size
+    count = build.mul(build.cast(build.sizes([n], ()), FLOAT32), scale)
+    return context.measure(count, dims.ceil_div(n * math.ceil(scale * 1024 + 1), 1024))
+
+
+def _ratio(new: Dim, old: Dim) -> float:
+    return 1 if new == old else truediv(*known.integers(build.sizes([new, old])))
 
 
 @operator("Upsample")
@@ -34,8 +35,8 @@ def upsample(x: Node, scales: Known, *, mode: str = "nearest", context: Context)
     expect(len(factors) == x.rank, "each axis needs one scale", x)
     for axis, scale in enumerate(factors):
         rounding = "floor" if scale >= 1 else "ceil"
-        how = Sampling("linear" if mode == "bilinear" else mode, "asymmetric", rounding)
-        x = resize(x, [Target(axis, _scaled(x, axis, scale, context), scale)], how)
+        target = ResizedAxis(axis, _scaled(x, axis, scale, context), scale)
+        x = resize(x, Resize((target,), mode.replace("bilinear", "linear"), "asymmetric", rounding))
     return x
 
 
@@ -72,11 +73,14 @@ def resize_(
         pick = min if keep_aspect_ratio_policy == "not_larger" else max
         scale = pick(new / n for new, n in zip(known.integers(sizes), old, strict=True))
         counts, factors = tuple(int(scale * n + 0.5) for n in old), (scale,) * len(old)
+    elif antialias and mode != "nearest":
+        factors = tuple(map(_ratio, counts, (x.shape[axis] for axis in chosen)))
     regions = [(0.0, 1.0)] * len(chosen)
     if coordinate_transformation_mode == "tf_crop_and_resize" and (limits := known.floats(roi)):
         expect(len(limits) == 2 * len(chosen), "each axis needs two limits of its region", x)
         regions = list(zip(limits, limits[len(chosen) :], strict=False))
-    how = Sampling(
+    op = Resize(
+        tuple(map(ResizedAxis, chosen, counts, factors, regions)),
         mode,
         coordinate_transformation_mode,
         nearest_mode,
@@ -85,4 +89,4 @@ def resize_(
         bool(antialias),
         extrapolation_value,
     )
-    return resize(x, list(map(Target, chosen, counts, factors, regions)), how)
+    return resize(x, op)

@@ -8,7 +8,6 @@ import numpy as np
 from netkiln.frontends import known
 from netkiln.frontends.context import Context
 from netkiln.frontends.layers import control, sampling
-from netkiln.frontends.layers.activations import clip
 from netkiln.frontends.layers.arithmetic import floating, narrowed
 from netkiln.frontends.layers.rearranging import squeeze, take, unsqueeze, with_size
 from netkiln.frontends.layers.sampling import Tap
@@ -18,7 +17,8 @@ from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.types import INT64
 from netkiln.ops import Gather, MatMul, build
-from netkiln.ops.build import add, apply, cast, div, mul, positions, reshape, sub, where
+from netkiln.ops.build import add, apply, cast, clip, div, mul, positions, reshape, sub, where
+from netkiln.ops.resize import neighbours
 from netkiln.ops.shapes import expect
 
 
@@ -98,9 +98,7 @@ def deform_conv(
         tap = np.indices(window.size)[axis] * window.dilations[axis] - window.before[axis]
         corner = mul(positions(shift.shape, 2 + axis), window.strides[axis])
         at = add(cast(add(corner, tap.reshape(taps, *[1] * len(space))), x.dtype), shift)
-        axes.append(
-            [sampling.zero_outside(*pair, count) for pair in sampling.neighbours(at, "linear")]
-        )
+        axes.append([sampling.zero_outside(*pair, count) for pair in neighbours(at, "linear")])
     seen = sampling.sample(
         channels_last(reshape(x, (images, channels // offset_group, *space))), axes
     )
@@ -175,7 +173,7 @@ def _aligned(
         live.append(apply("lt", number, count))
         counts.append(count)
         near = apply("and", live[-1], apply("eq", at, clip(at, -1, size)))
-        found = sampling.neighbours(clip(at, 0, size - 1), "linear")
+        found = neighbours(clip(at, 0, size - 1), "linear")
         axes.append([Tap(sampling.inside(i, size), where(near, w, 0)) for i, w in found])
     terms = sampling.terms(image, reshape(batch_indices, (regions, 1, 1, 1, 1)), axes)
     total = unsqueeze(mul(*counts), [-1])

@@ -11,7 +11,7 @@ from netkiln.codegen.fusion import Access
 from netkiln.codegen.indices import Index
 from netkiln.codegen.places import Place, alias
 from netkiln.codegen.scalar import Block, Frame
-from netkiln.ir import Dim, DType, Node, Shape, base_of, dims
+from netkiln.ir import Array, Dim, DType, Node, Shape, base_of, dims
 from netkiln.ir.types import FLOAT32, INT32
 from netkiln.ops import Constant, Conv, Input, MatMul, Window, build
 from netkiln.targets.cuda import code as cuda
@@ -98,6 +98,16 @@ class Product(CudaOp):
 
     def access(self, operand: int) -> Access:
         return "rows" if operand == 0 and self.stored else "many"
+
+    def evaluate(self, *inputs: Array) -> Array:
+        """Operands are rounded to their stored types. The rounding of tf32 is left out."""
+        (depth,), shape = dims.static([self.depth]), dims.static(self.result.shape)
+        x = inputs[0].astype(self.math.left).astype(self.math.sum)
+        w = inputs[1][..., :depth].astype(self.math.right).astype(self.math.sum)
+        if self.window is None:
+            return MatMul().evaluate(x, w.swapaxes(-1, -2)).reshape(shape)
+        filters = np.moveaxis(w, -1, 0).reshape(*self.window.size, -1, shape[-1])
+        return Conv(self.window, groups=len(w)).evaluate(x, filters)
 
     def code(self, frame: Frame) -> Code:
         rows, batches = dims.product(self.rows), dims.product(self.batches)

@@ -1,14 +1,15 @@
 """Softmax and normalisation over the last axes: a team of threads holds a row in registers."""
 
 from dataclasses import dataclass
+from math import prod
 
 from netkiln.codegen import c, indices
 from netkiln.codegen.fusion import Access
 from netkiln.codegen.nest import loops_over
 from netkiln.codegen.scalar import Block, Frame
-from netkiln.ir import Node, dims
+from netkiln.ir import Array, Node, dims
 from netkiln.ir.types import FLOAT32
-from netkiln.ops import Normalize
+from netkiln.ops import Normalize, Softmax
 from netkiln.ops.composites import row_axis
 from netkiln.targets.cuda import code as cuda
 from netkiln.targets.cuda.code import Code, CudaOp, statements
@@ -38,6 +39,12 @@ class Rows(CudaOp):
 
     def access(self, operand: int) -> Access:
         return "once"
+
+    def evaluate(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        rows = x.reshape(prod(x.shape[: self.axis]), prod(x.shape[self.axis :]))
+        op = Softmax(1) if self.epsilon is None else Normalize((1,), self.epsilon)
+        return op.evaluate(rows).reshape(x.shape)
 
     def code(self, frame: Frame) -> Code:
         outer, inner = self.result.shape[: self.axis], self.result.shape[self.axis :]
