@@ -8,6 +8,8 @@ from netkiln import ops, passes
 from netkiln.driver import targets
 from netkiln.verification import samples, tolerances
 from tests.example import MODEL, pictures
+from tests.onnx_models import make_model, normal
+from tests.targets.cuda.conftest import emulation, gpu  # noqa: F401
 
 
 def parse(text):
@@ -34,7 +36,7 @@ def swap_subtraction(graph):
 def test_a_sound_compilation_has_a_good_row_for_each_stage(feed):
     result = netkiln.verify(MODEL, "cpu", feed, threads=1)
     assert result.ok and result.first_difference is None
-    assert [row.stage for row in result.rows] == [*passes.STAGES, "cpu"]
+    assert [row.stage for row in result.rows] == [*passes.STAGES, "lower", "cpu"]
 
 
 def test_a_wrong_stage_is_named_with_its_first_wrong_tensor(empty_cache, monkeypatch):
@@ -44,6 +46,38 @@ def test_a_wrong_stage_is_named_with_its_first_wrong_tensor(empty_cache, monkeyp
     assert not result.ok
     assert (first.stage, first.tensor) == ("buggy", "shifted") and "Sub" in first.node
     assert [row.stage for row in result.rows if not row.ok] == ["buggy"]
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_a_wrong_lowering_is_named_with_its_first_wrong_tensor(
+    target, empty_cache, monkeypatch, request
+):
+    if target == "cuda":
+        request.getfixturevalue("gpu")
+    module = targets.find(target)
+    sound = module.lower
+    monkeypatch.setattr(module, "lower", lambda g, options: swap_subtraction(sound(g, options)))
+    result = netkiln.verify(CHAIN, target)
+    assert [row.stage for row in result.rows if not row.ok] == ["lower", target]
+    assert result.first_difference.tensor == "shifted"
+
+
+def test_weights_that_the_lowering_packs_wrongly_are_found_there(empty_cache, monkeypatch):
+    def with_weights_reversed(graph, options):
+        graph, new = sound(graph, options), {}
+        for node in graph.nodes:
+            new[node] = node.with_inputs(new[x] for x in node.inputs)
+            if isinstance(node.op, ops.Constant):
+                new[node] = ops.Constant(np.flip(node.op.value, -2).copy())()
+        return graph.mapped(new)
+
+    cpu = targets.find("cpu")
+    sound = cpu.lower
+    monkeypatch.setattr(cpu, "lower", with_weights_reversed)
+    nodes = [onnx.helper.make_node("MatMul", ["x", "w"], ["y"])]
+    model = make_model(nodes, {"x": [9, 37]}, weights={"w": normal(37, 21)})
+    first = netkiln.verify(model, "cpu").first_difference
+    assert (first.stage, first.tensor) == ("lower", "y") and "MatMul" in first.node
 
 
 def test_a_wrong_target_is_named_with_its_first_wrong_tensor(empty_cache, monkeypatch):

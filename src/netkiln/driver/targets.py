@@ -22,6 +22,8 @@ MODULES = {
 }
 #: The targets that run wherever they compile.
 ON_THE_CPU = ("cpu", "reference")
+#: The targets that rewrite a graph into operators of their own, which `verify` runs as a stage.
+LOWERING = ("cpu", "cuda")
 #: The targets that take only a model's integer core.
 HARDWARE = ("dataflow", "accel")
 
@@ -43,6 +45,9 @@ class Target(Protocol):
 
     def supports(self, node: Node) -> str | None:
         """None if the target can compute `node`, else the reason."""
+
+    def lower(self, graph: Graph, options: Any) -> Graph:
+        """For those in `LOWERING`: what `compile` writes code for. The reference can run it."""
 
     def compile(self, graph: Graph, options: Any) -> Build:
         """Generate the files. This runs no tool."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from os import PathLike
@@ -12,7 +12,6 @@ import numpy as np
 
 from netkiln import reference
 from netkiln.driver import precision, targets
-from netkiln.driver.executable import Executable
 from netkiln.driver.job import Job, pins_for
 from netkiln.driver.partition import partition
 from netkiln.frontends.known import ValueNeededError
@@ -23,11 +22,13 @@ from netkiln.ir.feeds import as_array, check_names
 from netkiln.passes.orders import split_name
 from netkiln.runtime import probes, progress
 from netkiln.verification import expected_values, samples, ties, units
-from netkiln.verification.oracle import Oracle
+from netkiln.verification.oracle import Inspect, Oracle
 from netkiln.verification.results import Row, Tensors, Verification, compared
 
 #: The stages run in NumPy, so they get only the first few of the target's seeded samples.
 _SEEDED_FOR_STAGES = 4
+
+_Stages = Sequence[tuple[str, Graph]]
 
 
 def verify(
@@ -41,11 +42,11 @@ def verify(
     dump_stages: str | PathLike[str] | None = None,
     **options: Any,
 ) -> Verification:
-    """Run every stage, then the target, on `feed` or seeded samples. Options are `compile`'s.
+    """Run every stage, the lowering and the target, on `feed` or seeded samples.
 
     The outputs of each must agree with the reference executor on the model as read, but for
     rounding ties. `feed` is as for `run` or for `run_many`. `expected` holds what outputs, or any
-    tensors named in the model, must be for it.
+    tensors named in the model, must be for it. The options are `compile`'s.
     """
     job, feed = _job(model, target, Pins.of(shapes, values), options, feed)
     if expected is not None and feed is None:
@@ -64,46 +65,40 @@ def verify(
 
     rows = _stage_rows(job, as_read, stages)
     # A target that is held to the last stage is only as right as that stage.
-    before = rows[len(stages) - 2] if is_rewritten else Row(target, 0, None)
+    before = rows[-1] if is_rewritten else Row(target, 0, None)
+    oracle = Oracle(final, taken, tolerance, tolerance, program.precision, is_rewritten)
+    if target in targets.LOWERING:
+        run, few = _lowered(job, stages), replace(oracle, samples=taken[: len(first)])
+        actual = [run(x.feed) for x in progress.over(few.samples, "Checking the lowering")]
+        rows.append(_target_row("lower", job, _lowered, actual, few, as_read, before))
     if target in targets.HARDWARE:
         rows += units.rows(partition(stages[-1][1], target), target, job.options, taken[0].feed)
     results = program.run_probed([sample.feed for sample in taken])
-    oracle = Oracle(final, taken, tolerance, tolerance, program.precision, is_rewritten)
-    rows.append(_target_row(job, results, oracle, as_read, before))
+    rows.append(_target_row(target, job, _built, results, oracle, as_read, before))
     if wanted:
         rows.insert(0, expected_values.row(as_read, wanted, results))
     return Verification(tuple(rows), tolerance, program.report.get("float_layers", {}))
 
 
-def _checked_stages(job: Job, stages: Sequence[tuple[str, Graph]]) -> dict[str, Graph]:
-    """The graphs that get a row before the target's, given those that `job.stages` made."""
-    return dict(stages[1:])
-
-
-def _stage_rows(job: Job, oracle: Oracle, stages: Sequence[tuple[str, Graph]]) -> list[Row]:
+def _stage_rows(job: Job, oracle: Oracle, stages: _Stages) -> list[Row]:
     @cache
     def exposed() -> dict[str, Graph]:
         """The same stages, of the model with its decisions and probes as further outputs."""
-        wider = replace(job, graph=ties.exposing(oracle.graph))
-        return _checked_stages(wider, list(wider.stages()))
+        return dict(replace(job, graph=ties.exposing(oracle.graph)).stages())
 
     def decided(stage: str, feed: Tensors) -> dict[str, Array]:
         return reference.run(exposed()[stage], feed)
 
     rows: list[Row] = []
     earlier: list[dict[str, Array]] = []
-    graphs = list(_checked_stages(job, stages).items())
-    for stage, graph in progress.over(graphs, "Checking the stages"):
+    for stage, graph in progress.over(stages[1:], "Checking the stages"):
         actual = [reference.run(graph, sample.feed) for sample in oracle.samples]
         if oracle.graph is not job.graph:
             for sample, outputs in zip(oracle.samples, actual, strict=True):
                 outputs |= probes.among(decided(stage, sample.feed))
         # Accounting for ties is slow, and the stages after streamlining seldom change a bit.
-        if (
-            rows
-            and rows[-1].ok
-            and all(compared("", *x, 0).ok for x in zip(actual, earlier, strict=True))
-        ):
+        pairs = zip(actual, earlier, strict=True)
+        if rows and rows[-1].ok and all(compared("", *pair, 0).ok for pair in pairs):
             rows.append(replace(rows[-1], stage=stage))
         else:
             rows.append(oracle.row(stage, actual, partial(decided, stage), partial(_named, graph)))
@@ -111,34 +106,46 @@ def _stage_rows(job: Job, oracle: Oracle, stages: Sequence[tuple[str, Graph]]) -
     return rows
 
 
-def _target_row(
-    job: Job, actual: Sequence[Tensors], oracle: Oracle, as_read: Oracle, before: Row
-) -> Row:
-    """The error and the ties are those against the model as read."""
+def _lowered(job: Job, stages: _Stages) -> Inspect:
+    """The target's own operators, run by their NumPy meanings."""
+    graph = targets.find(job.target).lower(probes.added(stages[-1][1]), job.options)
+    return partial(reference.run, graph)
+
+
+def _built(job: Job, stages: _Stages) -> Inspect:
+    """The compiled program. Hardware cannot show its inner tensors, so the cpu stands in."""
     host = Job.of(job.graph, "cpu", Pins(), {}) if job.target in targets.HARDWARE else job
+    return host.build(stages).runner.run
+
+
+def _target_row(
+    stage: str,
+    job: Job,
+    make: Callable[[Job, _Stages], Inspect],
+    actual: Sequence[Tensors],
+    oracle: Oracle,
+    as_read: Oracle,
+    before: Row,
+) -> Row:
+    """Judge what `make` made of the last stage. Errors and ties count from the model as read."""
 
     @cache
-    def exposed(with_names: bool) -> Executable:
-        """A second build, which also gives its decisions, and perhaps every named tensor."""
+    def exposed(with_names: bool) -> Inspect:
+        """The same again, which also gives its decisions, and perhaps every named tensor."""
         graph = ties.exposing(oracle.graph)
         if with_names:
             graph = graph.with_outputs({k: x for k, x in graph.tensors.items() if x.inputs})
-        wider = replace(host, graph=graph)
-        return wider.build([("exposed", graph)] if oracle.is_final else wider.stages())
+        wider = replace(job, graph=graph)
+        return make(wider, [("exposed", graph)] if oracle.is_final else [*wider.stages()])
 
-    row = oracle.row(
-        job.target,
-        actual,
-        lambda feed: exposed(False).runner.run(feed),
-        lambda feed: exposed(True).runner.run(feed),
-    )
-    wrong = row.difference or (before.difference and replace(before.difference, stage=job.target))
+    row = oracle.row(stage, actual, lambda x: exposed(False)(x), lambda x: exposed(True)(x))
+    wrong = row.difference or (before.difference and replace(before.difference, stage=stage))
     count = sum(found.ties.values for found in (before, row) if found.ties)
     outputs = [*map(probes.without, actual)]
     effect = None if wrong else as_read.effect(count, outputs)
     ill_conditioned = not wrong and (row.ill_conditioned or before.ill_conditioned)
     error = as_read.error(outputs) if oracle.is_final else row.error
-    return Row(job.target, error, wrong, effect, ill_conditioned)
+    return Row(stage, error, wrong, effect, ill_conditioned)
 
 
 def _job(
