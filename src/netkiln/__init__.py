@@ -19,9 +19,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from netkiln import backend
-    from netkiln.api.compiler import compile
+    from netkiln.api.compiler import compile, quantize
     from netkiln.api.program import Program, load
-    from netkiln.api.quantization import quantize
     from netkiln.frontends import read
     from netkiln.frontends.network import Network
     from netkiln.ir import Graph
@@ -36,7 +35,7 @@ else:
         "Program": "api.program",
         "compile": "api.compiler",
         "load": "api.program",
-        "quantize": "api.quantization",
+        "quantize": "api.compiler",
         "read": "frontends",
         "verify": "verification.stages",
     }

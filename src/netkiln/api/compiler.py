@@ -1,4 +1,4 @@
-"""`netkiln.compile`."""
+"""`netkiln.compile` and `netkiln.quantize`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+from netkiln import frontends
 from netkiln.api.program import Deferred, Program
 from netkiln.driver import targets
 from netkiln.driver.origin import Origin
 from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import Pins
 from netkiln.ir import Graph, dims
+from netkiln.passes.pre_post_processing import PrePostProcessing
+from netkiln.quantization.calibration import Quantization
 
 
 def compile(
@@ -31,6 +34,24 @@ def compile(
     makes the output class indices. The other options are the target's.
     """
     return _compile(target, options, dump_stages, model, Pins.of(shapes, values))
+
+
+def quantize(
+    model: Any,
+    samples: Mapping[str, Any],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    divide: float | None = None,
+    mean: str | Sequence[float] | None = None,
+    std: str | Sequence[float] | None = None,
+) -> Graph:
+    """`model` with int8 weights, and uint8 activations whose ranges come from `samples`.
+
+    `samples` are as for `run_many`. If they are raw bytes, `divide`, `mean` and `std` scale them;
+    the result takes the same inputs as `model`. Its `save` writes a Q/DQ ONNX file.
+    """
+    graph = frontends.read(model, shapes)
+    return Quantization(graph, samples, PrePostProcessing(divide, mean, std), compile).graph
 
 
 def _compile(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cached_property
@@ -11,22 +10,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
-from netkiln.driver import outline, profiling, targets, variants
+from netkiln.driver import targets, variants
 from netkiln.driver.executable import Executable, cached
 from netkiln.driver.origin import Origin
 from netkiln.frontends.known import ValueNeededError
-from netkiln.hardware import parts, synthesis
 from netkiln.ir import Array, TensorType
-from netkiln.ir.errors import BuildError, InputError, OptionError
+from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.files import as_path
-from netkiln.report import build_page, summary
+from netkiln.report import build_page
 from netkiln.runtime import cache, folder, progress
 from netkiln.runtime.build import CALLERS_STREAM, Runner
 from netkiln.runtime.features import FeatureRunner
 from netkiln.verification import samples, vectors
-from netkiln.verification.results import Row, Verification
-
-_PROFILE_SECONDS = 0.05
+from netkiln.verification.results import Verification
 
 
 class Program:
@@ -36,13 +32,11 @@ class Program:
     """
 
     def __init__(self, built: Executable, origin: Origin | None = None) -> None:
-        self._origin = origin
-        self._built, self._entry, self._graph = built, built.entry, built.graph
-        self._manifest = built.manifest
-        self.target: str = self._manifest.target
-        self.inputs: Mapping[str, TensorType] = self._manifest.inputs
-        self.outputs: Mapping[str, TensorType] = self._manifest.outputs
-        self.features = self._manifest.features
+        self._built, self._origin = built, origin
+        self.target: str = built.manifest.target
+        self.inputs: Mapping[str, TensorType] = built.manifest.inputs
+        self.outputs: Mapping[str, TensorType] = built.manifest.outputs
+        self.features = built.manifest.features
         self.report: dict[str, Any] = built.report
         #: Takes and gives plain tensors, as the C interface does: no pictures and no labels.
         self.runner: Runner = built.runner
@@ -94,14 +88,12 @@ class Program:
     ) -> None:
         """Write a build folder. Its `make check` runs `feed`, if given, and seeded samples.
 
-        `verification` is what `verify` found for the same model and options, for `build_page.html`.
+        `verification` is what `verify` found for the same model and options, for `report.html`.
         """
         place = as_path(path)
-        if feed is not None and self._graph is None:
-            raise InputError("a loaded build keeps its check vectors, so it takes no feed")
         with progress.task("Saving"):
             checks = self._checks if feed is None else vectors.files(self._built, feed)
-            kept = verification is None and build_page.PATH in self._manifest.files
+            kept = verification is None and build_page.PATH in self._built.manifest.files
             page = {} if kept else {build_page.PATH: self._page(checks, verification)}
             folder.publish(place, self._files({**checks, **page}))
 
@@ -113,12 +105,7 @@ class Program:
         if self.target not in targets.HARDWARE:
             choices = " or ".join(targets.HARDWARE)
             raise OptionError(f"a {self.target} build has no RTL to synthesise; use {choices}")
-        design = self._manifest.recipe["design"]
-        found = synthesis.synthesize(
-            self._entry.path, design, parts.find(part or design["part"]), route
-        )
-        own_part = found["part"] == design["part"]
-        return found | {"estimated": self.report.get("resources") if own_part else None}
+        return self._built.synthesize(part, route)
 
     def __reduce__(self) -> tuple[Any, ...]:
         checks = {}
@@ -134,37 +121,24 @@ class Program:
     @cached_property
     def _checks(self) -> dict[str, bytes]:
         """The check vectors' files."""
-        if self._graph is not None:
-            return vectors.files(self._built, None)
-        path = self._entry.path / vectors.PATH
-        return {vectors.PATH: path.read_bytes()} if path.exists() else {}
+        return vectors.files(self._built, None)
 
     def _page(self, checks: Mapping[str, bytes], verification: Verification | None) -> str:
         """Saving needs no GPU and no simulator, so it uses only one that has worked already."""
-        found, rows = build_page.Findings(), () if verification is None else verification.rows
-        if checks and (self.target in targets.ON_THE_CPU or rows or "measured" in self.report):
-            found = self._findings(vectors.decode(self._built, checks[vectors.PATH]), rows)
-        path = self._entry.path / outline.PATH
-        signature = summary.of_signature(self.inputs, self.outputs)
-        drawn = json.loads(path.read_bytes()) if path.exists() else None
-        return build_page.page(self.report, signature, drawn, found)
-
-    def _findings(
-        self, stored: list[vectors.Vector], earlier: Sequence[Row]
-    ) -> build_page.Findings:
-        rows, feed = [*earlier, vectors.check("check vectors", self._built, stored)], stored[0].feed
-        checks = [(row.stage, row.error, row.ok, row.remark) for row in rows]
-        if self.target in targets.HARDWARE:
-            return build_page.Findings(checks)
-        seconds = profiling.layer_seconds(self.runner.profile, feed, _PROFILE_SECONDS)
-        return build_page.Findings(checks, seconds, {name: x.shape for name, x in feed.items()})
+        rows = () if verification is None else verification.rows
+        can_run = self.target in targets.ON_THE_CPU or rows or "measured" in self.report
+        if not (checks and can_run):
+            return build_page.page(self._built)
+        stored = vectors.decode(self._built, checks)
+        rows += (vectors.check("check vectors", self._built, stored),)
+        return build_page.page(self._built, rows, stored[0].feed)
 
     def _files(self, more: Mapping[str, str | bytes]) -> dict[str, str | bytes]:
-        extra = dict(more)
-        if self._graph and self._origin and not self._origin.has_changed:
-            extra |= self._origin.files(self._graph)
-        manifest = self._manifest.including(extra).encode()
-        return {**folder.read(self._entry.path), **extra, folder.MANIFEST: manifest}
+        built, extra = self._built, dict(more)
+        if built.graph and self._origin and not self._origin.has_changed:
+            extra |= self._origin.files(built.graph)
+        manifest = built.manifest.including(extra).encode()
+        return {**folder.read(built.entry.path), **extra, folder.MANIFEST: manifest}
 
 
 class Deferred(Program):
@@ -185,10 +159,6 @@ class Deferred(Program):
     def save(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise self._need.unmet()
 
-    @property
-    def _checks(self) -> NoReturn:
-        raise self._need.unmet()
-
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_origin, (self._origin.files(None),)
 
@@ -201,20 +171,18 @@ def load(path: str | PathLike[str]) -> Program:
 
 def sample_feed(program: Program) -> Mapping[str, Array]:
     """The first feed that `make check` runs for this program."""
-    graph = None if isinstance(program, Deferred) else program._graph
-    return samples.take(graph).feed if graph else _stored(program)[0].feed
+    if isinstance(program, Deferred):
+        raise program._need.unmet()
+    if graph := program._built.graph:
+        return samples.take(graph).feed
+    return vectors.decode(program._built, program._checks)[0].feed
 
 
 def verify_build(program: Program) -> Verification:
     """Check a loaded build against the reference outputs that were stored with it."""
-    row = vectors.check(program.target, program._built, _stored(program))
+    stored = vectors.decode(program._built, program._checks)
+    row = vectors.check(program.target, program._built, stored)
     return Verification((row,), program.report["tolerance"])
-
-
-def _stored(program: Program) -> list[vectors.Vector]:
-    if not program._checks:
-        raise BuildError(f"this build has no {vectors.PATH}")
-    return vectors.decode(program._built, program._checks[vectors.PATH])
 
 
 def _from_files(files: Mapping[str, bytes]) -> Program:

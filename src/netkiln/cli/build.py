@@ -6,20 +6,19 @@ from typing import Annotated
 import typer
 
 import netkiln
-from netkiln.cli.flags import Inputs, Json, Model, compiling
+from netkiln.cli.flags import Inputs, Json, Model, compiling, output_flag
 from netkiln.data import files
 from netkiln.report import build_page, summary
 from netkiln.report.terminal import show, show_json
+
+_Output = Annotated[Path | None, output_flag("DIR", "The folder; build/MODEL by default.")]
 
 
 @compiling
 def command(
     model: Model,
     inputs: Inputs = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="DIR", help="The folder; build/MODEL by default."),
-    ] = None,
+    output: _Output = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Check every stage too, and report the result.")
     ] = False,

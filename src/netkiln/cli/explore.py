@@ -5,9 +5,7 @@ from json import dumps
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from netkiln.cli.flags import Json, Model, compiling
+from netkiln.cli.flags import Json, Model, compiling, output_flag
 from netkiln.driver.exploration import explore
 from netkiln.ir.files import atomic_write, make_folder
 from netkiln.report import tradeoffs
@@ -16,19 +14,11 @@ from netkiln.runtime import folder, progress
 
 #: Flags that choose a design, as a point does.
 _CHOICES = ("folding", "target_fps", "config", "tiling")
+_Output = Annotated[Path | None, output_flag("DIR", "The folder; build/MODEL-explore by default.")]
 
 
 @compiling
-def command(
-    model: Model,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="DIR", help="The folder; build/MODEL-explore by default."
-        ),
-    ] = None,
-    json: Json = False,
-) -> None:
+def command(model: Model, output: _Output = None, json: Json = False) -> None:
     output = output or Path("build", f"{model.path.stem}-explore")
     options = {"target": "dataflow", **model.options}
     with progress.task("Exploring"):

@@ -26,6 +26,11 @@ from netkiln.ir.limits import DEFAULTS
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.runtime.folder import MANIFEST
 
+
+def output_flag(metavar: str, help: str) -> Any:
+    return typer.Option("--output", "-o", metavar=metavar, help=help)
+
+
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A model file, a stage file or a build folder.")
 ]
@@ -52,10 +57,7 @@ _Values = Annotated[
         help="Make an input a constant: a number, a JSON list, or a file.",
     ),
 ]
-_Result = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", metavar="FILE", help="Print to this file; .json means --json."),
-]
+_Result = Annotated[Path | None, output_flag("FILE", "Print to this file; .json means --json.")]
 Limits = Annotated[
     str | None,
     typer.Option(metavar="NAME=N,...", help=f"Raise limits on a model: {', '.join(DEFAULTS)}."),
@@ -100,13 +102,10 @@ class Model:
             flag = next(iter(self.options), "shape" if self.shapes else "value").replace("_", "-")
             raise OptionError(f"{self.path} is already built, so --{flag} cannot change it")
 
-    def load(self) -> netkiln.Program:
-        self.refuse_flags()
-        return netkiln.load(self.path)
-
     def program(self) -> netkiln.Program:
         if self.is_build:
-            return self.load()
+            self.refuse_flags()
+            return netkiln.load(self.path)
         return netkiln.compile(self.path, **self._pins(), **self.options)
 
     def _pins(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def command(
         _build(model, json)
     elif compiled:
         program = netkiln.compile(model.graph(), **model.options)
-        _show_build(summary.of_signature(program.inputs, program.outputs) | program.report, json)
+        _show_build(folder.signature(program.inputs, program.outputs) | program.report, json)
     else:
         _model(model, json)
 
@@ -59,7 +59,7 @@ def _build(model: Model, json: bool) -> None:
     """Nothing in the build is compiled or run."""
     model.refuse_flags()
     manifest = folder.Manifest.read(model.path)
-    signature = summary.of_signature(manifest.inputs, manifest.outputs)
+    signature = folder.signature(manifest.inputs, manifest.outputs)
     with folder.trusting(model.path / folder.REPORT):
         _show_build(signature | folder.read_report(model.path), json)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from netkiln.api.compiler import compile
-from netkiln.cli.flags import Json, Limits, Model, ModelPath, Shapes
+from netkiln.cli.flags import Json, Limits, Model, ModelPath, Shapes, output_flag
 from netkiln.data import datasets
 from netkiln.ir.errors import OptionError
 from netkiln.passes.pre_post_processing import PrePostProcessing
@@ -14,15 +14,13 @@ from netkiln.quantization.calibration import Quantization
 from netkiln.report.terminal import show, show_json, show_table, size
 
 _SAMPLES = "Typical inputs: a .npz, .npy or .csv file, or a folder of pictures."
+_Output = Annotated[Path | None, output_flag("FILE", "By default, MODEL_int8.onnx here.")]
 
 
 def command(
     model: ModelPath,
     samples: Annotated[Path, typer.Argument(metavar="SAMPLES", help=_SAMPLES)],
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="By default, MODEL_int8.onnx here."),
-    ] = None,
+    output: _Output = None,
     shape: Shapes = None,
     divide: Annotated[
         float | None, typer.Option(help="The samples are raw uint8: divide them by this.")

@@ -5,28 +5,20 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import typer
 
-from netkiln.cli.flags import Inputs, Json, Model, compiling
+from netkiln.cli.flags import Inputs, Json, Model, compiling, output_flag
 from netkiln.data import datasets, files, fitting
 from netkiln.ir import Array
 from netkiln.ir.features import Classifier
 from netkiln.report.terminal import printable, show, show_json, show_table
 
 _LABELS_SHOWN = 5
+_Output = Annotated[Path | None, output_flag("FILE", "Write .npz, .npy, .csv, .json or .png.")]
 
 
 @compiling
 def command(
-    model: Model,
-    inputs: Inputs = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Write .npz, .npy, .csv, .json or .png."
-        ),
-    ] = None,
-    json: Json = False,
+    model: Model, inputs: Inputs = None, output: _Output = None, json: Json = False
 ) -> None:
     program = model.program()
     features = program.features

@@ -69,7 +69,7 @@ def command(
     elif inputs or expect:
         raise OptionError("a build is checked on its stored vectors; for inputs, give the model")
     else:
-        result = verify_build(model.load())
+        result = verify_build(model.program())
     if json:
         _show_json(result)
     elif against:

@@ -103,7 +103,8 @@ def read_arrays(path: Path, names: Collection[str], features: int = 0) -> dict[s
             raise InputError(f"{path} is empty")
         match path.suffix.lower():
             case ".npy":
-                return _read_npy(path)
+                with path.open("rb") as file:
+                    return {"": np.lib.format.read_array(file)}
             case ".npz":
                 return _read_npz(path)
             case ".pb":
@@ -155,9 +156,12 @@ def write_outputs(
     with atomic_write(path) as file:
         match path.suffix.lower():
             case ".npy":
-                file.write_bytes(_npy(outputs))
+                file.write_bytes(_npy(*outputs.values()))
             case ".npz":
-                file.write_bytes(_npz(outputs))
+                # `np.savez` takes names as keywords, and so refuses an output called "file".
+                with file.open("wb") as stream, zipfile.ZipFile(stream, "w") as archive:
+                    for name, array in outputs.items():
+                        archive.writestr(f"{name}.npy", _npy(array))
             case ".json":
                 file.write_text(to_json(as_lists(outputs, features)) + "\n")
             case ".csv":
@@ -175,11 +179,6 @@ def split(argument: str, names: Collection[str]) -> tuple[str, Path]:
             return name, Path(argument[len(name) + 1 :])
     name, _, path = argument.partition("=")
     return (name, Path(path)) if path and not Path(argument).exists() else ("", Path(argument))
-
-
-def _read_npy(path: Path) -> dict[str, Array]:
-    with path.open("rb") as file:
-        return {"": np.lib.format.read_array(file)}
 
 
 def _read_npz(path: Path) -> dict[str, Array]:
@@ -230,18 +229,8 @@ def _write_picture(path: Path, outputs: Mapping[str, Array], features: Features)
     image_of(planes, features.pictures[name].colors).save(path)
 
 
-def _npy(outputs: Mapping[str, Array]) -> bytes:
-    [array], file = outputs.values(), io.BytesIO()
-    np.save(file, _portable(array))
-    return file.getvalue()
-
-
-def _npz(outputs: Mapping[str, Array]) -> bytes:
-    # `np.savez` takes names as keywords, and so refuses an output called "file".
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in outputs.items():
-            archive.writestr(f"{name}.npy", _npy({name: array}))
+def _npy(array: Array) -> bytes:
+    np.save(file := io.BytesIO(), _portable(array))
     return file.getvalue()
 
 

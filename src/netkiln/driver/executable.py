@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from netkiln.driver import targets
 from netkiln.driver.hardware_runner import HardwareRunner
 from netkiln.driver.partition import Partition
-from netkiln.ir import Array, Graph
+from netkiln.hardware import parts as fpgas
+from netkiln.hardware import synthesis
+from netkiln.ir import Array, Graph, feeds
 from netkiln.runtime import cache, folder
 from netkiln.runtime.build import Runner
 from netkiln.runtime.probes import WithoutProbes
@@ -37,12 +37,19 @@ class Executable:
         )
         self.runner = WithoutProbes(self.probed) if self.manifest.probes else self.probed
 
-    def run_probed(self, feeds: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
+    def run_probed(self, samples: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
         """The outputs and probes for each feed. Hardware streams the samples back to back."""
         if self.manifest.target not in targets.HARDWARE:
-            return [self.probed.run(feed) for feed in feeds]
-        outputs = self.probed.run_many({k: np.stack([feed[k] for feed in feeds]) for k in feeds[0]})
-        return [{name: y[i, ...] for name, y in outputs.items()} for i in range(len(feeds))]
+            return [self.probed.run(feed) for feed in samples]
+        return feeds.unstack(self.probed.run_many(feeds.stack(samples)))
+
+    def synthesize(self, part: str | None, route: bool) -> dict[str, Any]:
+        """What a hardware build takes of `part`, beside the estimate if that is its own part."""
+        design = self.manifest.recipe["design"]
+        fpga = fpgas.find(part or design["part"])
+        found = synthesis.synthesize(self.entry.path, design, fpga, route)
+        own_part = found["part"] == design["part"]
+        return found | {"estimated": self.report.get("resources") if own_part else None}
 
 
 def cached(files: Mapping[str, bytes]) -> cache.Entry:

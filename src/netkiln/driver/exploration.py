@@ -1,7 +1,6 @@
 """Throughput against resources, over the ways in which a hardware target can build a model."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +11,11 @@ from netkiln.driver.partition import partition
 from netkiln.frontends.pins import Pins
 from netkiln.hardware import parts as fpgas
 from netkiln.hardware.protocol import Point
+from netkiln.ir import Graph
 from netkiln.ir.errors import OptionError
 
 
-def explore(
-    model: Any,
-    target: str = "dataflow",
-    *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    values: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> dict[str, Any]:
+def explore(graph: Graph, target: str = "dataflow", **options: Any) -> dict[str, Any]:
     """The target's estimates for some foldings or configurations, slowest first.
 
     A point's `share` is what it takes of the part's scarcest resource. It is `efficient` if no
@@ -30,12 +23,12 @@ def explore(
     """
     if target not in targets.HARDWARE:
         raise OptionError(f"only {' and '.join(targets.HARDWARE)} can be explored, not {target!r}")
-    job = Job.of(model, target, Pins.of(shapes, values), options)
+    job = Job.of(graph, target, Pins(), options)
     parts = partition(passes.optimize(job.graph), target)
     settings = hardware_build.core_options(parts, target, job.options)
     found: dict[str, list[Point]] = defaultdict(list)
-    for graph, own in zip(parts.cores, settings, strict=True):
-        for point in targets.find(target).explore(graph, own):  # type: ignore[attr-defined]
+    for core, own in zip(parts.cores, settings, strict=True):
+        for point in targets.find(target).explore(core, own):  # type: ignore[attr-defined]
             found[point.label].append(point)
     points = [
         replace(each[0], cycles=sum(point.cycles for point in each))

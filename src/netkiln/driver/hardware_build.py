@@ -31,10 +31,9 @@ def compile(parts: Partition, name: str, options: Any) -> Build:
             place = f"core/{len(cores)}/" if cores else ""
             cores.append(build := target.compile(graph, next(settings)))
         files |= {place + path: data for path, data in build.files.items()}
-        inputs, outputs = map(folder.describe, (graph.input_types, graph.output_types))
         step: dict[str, Any] = {"target": "cpu" if segment.on_host else name, "folder": place}
         step["recipe"] = build.recipe if place else None
-        steps.append(step | {"inputs": inputs, "outputs": outputs})
+        steps.append(step | folder.signature(graph.input_types, graph.output_types))
     report = {
         **cores[0].report,
         "layers": [row for core in cores for row in core.report["layers"]],

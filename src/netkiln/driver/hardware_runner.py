@@ -28,8 +28,7 @@ class HardwareRunner:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         arrays, _ = feeds.check_feed(self._manifest.inputs, feed)
-        outputs = self._stream({name: x[None] for name, x in arrays.items()})
-        return {name: y[0, ...] for name, y in outputs.items()}
+        return feeds.unstack(self._stream(feeds.stack([arrays])))[0]
 
     def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         inputs = self._manifest.inputs

@@ -1,6 +1,6 @@
 """Checking the arrays that a user gives against a model's inputs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,7 +130,7 @@ def count_samples(feed: Mapping[str, Any], least: int = 0) -> int:
     counts = {np.shape(value)[:1] for value in feed.values()}
     if len(counts) != 1 or min(counts) < (least,):
         given = ", ".join(f"{name!r} {list(np.shape(value))}" for name, value in feed.items())
-        wanted = "of one or more samples" if least else "with one number of samples"
+        wanted = "with one number of samples" if len(counts) > 1 else "of one or more samples"
         raise InputError(f"every input needs a leading axis {wanted}: {given}")
     return int(min(counts)[0])
 
@@ -141,8 +141,17 @@ def run_each(
     """`run_many` as a call for each sample, whose outputs must then have one shape."""
     count_samples(feed, least=1)
     samples = zip(*feed.values(), strict=True)
-    results = [run(dict(zip(feed, sample, strict=True))) for sample in samples]
-    for name, first in results[0].items():
-        if any(result[name].shape != first.shape for result in results):
+    return stack([run(dict(zip(feed, sample, strict=True))) for sample in samples])
+
+
+def stack(samples: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """Each name's arrays along a new leading axis."""
+    for name, first in samples[0].items():
+        if any(sample[name].shape != first.shape for sample in samples):
             raise InputError(f"the shape of {name!r} differs among the samples; run each alone")
-    return {name: np.stack([result[name] for result in results]) for name in results[0]}
+    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+
+
+def unstack(arrays: Mapping[str, Array], least: int = 0) -> list[dict[str, Array]]:
+    """The inverse of `stack`."""
+    return [{k: x[i, ...] for k, x in arrays.items()} for i in range(count_samples(arrays, least))]

@@ -54,12 +54,12 @@ def staging(parent: Path) -> Iterator[tuple[Path, Path]]:
     They are locked while in use, so those of a killed process can be told apart and cleared.
     """
     for stale in parent.glob(f"{_STAGING}*"):
-        with suppress(OSError), _locked(stale):
+        with suppress(OSError), locked(stale):
             _clear(stale)
     scratch = Path(tempfile.mkdtemp(prefix=_STAGING, dir=parent))
     with ExitStack() as stack:
         with suppress(OSError):  # Some network file systems have no such locks.
-            stack.enter_context(_locked(scratch, wait=True))
+            stack.enter_context(locked(scratch, wait=True))
         try:
             (new := scratch / "new").mkdir()
             (replaced := scratch / "replaced").mkdir()
@@ -69,10 +69,13 @@ def staging(parent: Path) -> Iterator[tuple[Path, Path]]:
 
 
 @contextmanager
-def _locked(folder: Path, wait: bool = False) -> Iterator[None]:
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Hold the only lock on `folder`. Raises `OSError` if it is in use, or has been moved."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        if not os.path.samestat(os.fstat(descriptor), folder.stat()):
+            raise FileNotFoundError(folder)
         yield
     finally:
         os.close(descriptor)

@@ -31,7 +31,10 @@ def _chosen(given: object) -> dict[str, int]:
     if given is None:
         return dict(DEFAULTS)
     if isinstance(given, str):
-        given = _parsed(given)
+        try:
+            given = {k.strip(): float(n) for k, n in (x.split("=") for x in given.split(","))}
+        except ValueError:
+            raise OptionError(f"limits are written nodes=1e6,depth=30, not {given!r}") from None
     if not isinstance(given, Mapping):
         raise OptionError(f"limits must map names of limits to numbers, not be {given!r}")
     for name, value in given.items():
@@ -40,13 +43,6 @@ def _chosen(given: object) -> dict[str, int]:
         if type(value) not in (int, float) or not 0 <= value < 1 << 63:
             raise OptionError(f"the limit {name} must be a number from 0 to 9e18, not {value!r}")
     return DEFAULTS | {name: int(value) for name, value in given.items()}
-
-
-def _parsed(text: str) -> dict[str, float]:
-    try:
-        return {k.strip(): float(n) for k, n in (pair.split("=") for pair in text.split(","))}
-    except ValueError:
-        raise OptionError(f"limits are written nodes=1e6,depth=30, not {text!r}") from None
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """`report.html`: a build on one page, which needs no network and runs no script."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from netkiln.driver import outline, profiling, targets
+from netkiln.driver.executable import Executable
 from netkiln.hardware import parts
+from netkiln.ir import Array
 from netkiln.report import boxes, drawing, pages
 from netkiln.report.terminal import duration, size
 from netkiln.runtime import folder
@@ -15,15 +19,7 @@ PATH = folder.PAGE
 _OWN_COLUMNS = ("name", "kind", "sources", "output", "cycles", "flops")
 _SETTINGS = ("isa", "threads", "arch", "precision", "part", "clock_mhz")
 _COSTLIEST = 5
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What came of running a build. A check is a stage, its error, and the verdict in words."""
-
-    checks: Sequence[tuple[str, float, bool, str]] = ()
-    seconds: Sequence[float] = ()
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+_PROFILE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -49,29 +45,35 @@ class Costs:
 
 
 def page(
-    report: Mapping[str, Any],
-    signature: Mapping[str, Any],
-    outline: Mapping[str, Any] | None,
-    findings: Findings,
+    built: Executable, checks: Sequence[Any] = (), feed: Mapping[str, Array] | None = None
 ) -> str:
-    """A build from before outlines has none, and its page has no graph and no weights."""
-    layers = report["layers"]
-    costs = Costs.of(layers, findings.seconds)
+    """`checks` are the rows of a verification. With a `feed`, a software build is timed on it.
+
+    A build from before outlines has none, and its page has no graph and no weights.
+    """
+    report, path = built.report, built.entry.path / outline.PATH
+    model = json.loads(path.read_bytes()) if path.exists() else None
+    layers, seconds = report["layers"], []
+    if feed is not None and built.manifest.target not in targets.HARDWARE:
+        seconds = profiling.layer_seconds(built.runner.profile, feed, _PROFILE_SECONDS)
+    costs = Costs.of(layers, seconds)
     columns = dict.fromkeys(key for row in layers for key in row if key not in _OWN_COLUMNS)
     return pages.render(
         "report.html.j2",
         report=report,
-        signature=signature,
-        findings=findings,
+        signature=folder.signature(built.manifest.inputs, built.manifest.outputs),
+        checks=checks,
+        seconds=seconds,
+        feed=feed,
         settings={key: cell(report[key]) for key in _SETTINGS if report.get(key) is not None},
-        figures=figures(report, findings.seconds),
+        figures=figures(report, seconds),
         costs=costs,
         total=sum(costs.values) or 1,
         most=max(costs.values, default=0) or 1,
         columns=list(columns),
         usage=usage(report),
-        weights=outline["weights"] if outline else [],
-        picture=outline and boxes.picture(outline, report, costs.values),
+        weights=model["weights"] if model else [],
+        picture=model and boxes.picture(model, report, costs.values),
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
         cell=cell,
         heading=heading,

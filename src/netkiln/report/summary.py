@@ -4,20 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from netkiln.ir import Graph, TensorType
+from netkiln.ir import Graph
 from netkiln.ir.sources import Constant
 from netkiln.report import build_page
 from netkiln.report.terminal import printable, show, show_table
-from netkiln.runtime.folder import describe
+from netkiln.runtime.folder import signature
 
 _SOURCES_SHOWN = 3
 _WIDEST = 44
-
-
-def of_signature(
-    inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType]
-) -> dict[str, Any]:
-    return {"inputs": describe(inputs), "outputs": describe(outputs)}
 
 
 def of_graph(graph: Graph) -> dict[str, Any]:
@@ -27,7 +21,7 @@ def of_graph(graph: Graph) -> dict[str, Any]:
     sources = dict.fromkeys(source for node in nodes for source in node.sources)
     return {
         "model": graph.name,
-        **of_signature(graph.input_types, graph.output_types),
+        **signature(graph.input_types, graph.output_types),
         "open_sizes": list(graph.sizes),
         "conditions": [str(condition) for condition in graph.conditions],
         "operators": dict(Counter(source.kind for source in sources).most_common()),

@@ -14,7 +14,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from pathlib import Path
 import platformdirs
 
 from netkiln.ir.errors import BuildError, OptionError
+from netkiln.ir.files import locked
 
 _DEFAULT_LIMIT_MB = 8000
 _SCRATCH = "scratch"
@@ -109,7 +110,11 @@ def entry(kind: str, key: str, fill: Callable[[Path], object]) -> Entry:
 
 def usage() -> list[Usage]:
     """Every entry, and whatever killed processes left behind, least recently used first."""
-    return sorted(_scan(root()), key=lambda used: used.last_used)
+    found = []
+    for path in root().glob("*/*"):
+        with suppress(FileNotFoundError):
+            found.append(Usage(path, _size(path), path.stat().st_mtime))
+    return sorted(found, key=lambda used: used.last_used)
 
 
 def trim(nbytes: int) -> None:
@@ -159,31 +164,15 @@ def _account(top: Path, nbytes: int) -> None:
             trim(limit())
 
 
-def _scan(top: Path) -> Iterator[Usage]:
-    for path in top.glob("*/*"):
-        with suppress(FileNotFoundError):
-            yield Usage(path, _size(path), path.stat().st_mtime)
-
-
 def _size(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*"))
 
 
 def _remove(path: Path) -> bool:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.path.samestat(os.fstat(descriptor), path.stat()):
-            return False
+    with suppress(BlockingIOError, FileNotFoundError), locked(path):
         _discard(path)
-    except (BlockingIOError, FileNotFoundError):
-        return False
-    finally:
-        os.close(descriptor)
-    return True
+        return True
+    return False
 
 
 def _discard(path: Path) -> None:

@@ -34,6 +34,8 @@ _NAMES_SHOWN = 4
 _REPORT_FIELDS = {"model": str, "target": str, "tolerance": float, "layers": list}
 _LAYER_FIELDS = {"name": str, "kind": str, "sources": list, "output": str}
 
+_Types = Mapping[str, TensorType]
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -52,9 +54,9 @@ class Manifest:
     probes: Mapping[str, TensorType] = field(default_factory=dict)
 
     def encode(self) -> bytes:
-        signature = {"inputs": describe(self.inputs), "outputs": describe(self.outputs)}
-        signature |= {"probes": describe(self.probes)} if self.probes else {}
-        fields = {"target": self.target, "signature": signature, "recipe": self.recipe}
+        types = signature(self.inputs, self.outputs)
+        types |= {"probes": _describe(self.probes)} if self.probes else {}
+        fields = {"target": self.target, "signature": types, "recipe": self.recipe}
         header = {"generator": "netkiln", "format_version": FORMAT_VERSION}
         features = {"features": self.features.encode()} if self.features else {}
         checksum = _checksum(fields | features)
@@ -80,7 +82,11 @@ class Manifest:
             raise BuildError(f"{folder / MANIFEST} is not a netkiln manifest: {cause}") from None
 
 
-def describe(types: Mapping[str, TensorType]) -> list[dict[str, Any]]:
+def signature(inputs: _Types, outputs: _Types) -> dict[str, Any]:
+    return {"inputs": _describe(inputs), "outputs": _describe(outputs)}
+
+
+def _describe(types: _Types) -> list[dict[str, Any]]:
     """Tensor types as JSON. A dimension is a number, or the text of an open size."""
     return [
         {"name": name, "dtype": t.dtype.name}
@@ -91,18 +97,13 @@ def describe(types: Mapping[str, TensorType]) -> list[dict[str, Any]]:
 
 
 def assemble(
-    build: Build,
-    target: str,
-    inputs: Mapping[str, TensorType],
-    outputs: Mapping[str, TensorType],
-    features: Features = PLAIN,
+    build: Build, target: str, inputs: _Types, outputs: _Types, features: Features = PLAIN
 ) -> dict[str, bytes]:
     """Every file of the folder for `build`."""
     files = {**build.files, REPORT: _json(build.report).decode()}
     own, probes = without(outputs), among(outputs)
-    manifest = Manifest(target, inputs, own, build.recipe, {}, features, {}, probes).including(
-        files
-    )
+    manifest = Manifest(target, inputs, own, build.recipe, {}, features, {}, probes)
+    manifest = manifest.including(files)
     return {name: _bytes(data) for name, data in files.items()} | {MANIFEST: manifest.encode()}
 
 

@@ -18,7 +18,7 @@ from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.pins import Pins
 from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError
-from netkiln.ir.feeds import as_array, check_names
+from netkiln.ir.feeds import as_array, check_names, unstack
 from netkiln.passes.orders import split_name
 from netkiln.runtime import probes, progress
 from netkiln.verification import expected_values, samples, ties, units
@@ -162,15 +162,13 @@ def _job(
             feed = {name: x for name, x in feed.items() if name not in need.inputs}
 
 
-def _feeds(graph: Graph, feed: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _feeds(graph: Graph, feed: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
     """Each sample's feed. There are several if every array has one axis more than its input."""
     check_names(graph.input_types, feed)
     arrays = {name: as_array(name, value) for name, value in feed.items()}
     if not arrays or any(x.ndim != graph.inputs[name].rank + 1 for name, x in arrays.items()):
         return [feed]
-    if len(counts := {len(x) for x in arrays.values()}) > 1 or 0 in counts:
-        raise InputError(f"the inputs must hold one number of samples, not {sorted(counts)}")
-    return [dict(zip(arrays, one, strict=True)) for one in zip(*arrays.values(), strict=True)]
+    return unstack(arrays, least=1)
 
 
 def _named(graph: Graph, feed: Tensors) -> Tensors:

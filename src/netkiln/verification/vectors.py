@@ -75,8 +75,12 @@ class _Judged(NamedTuple):
 
 
 def files(built: Executable, feed: Mapping[str, Any] | None) -> dict[str, bytes]:
-    """The files under `check/` of a build that was just compiled: `feed`, then seeded samples."""
-    assert built.checked_graph is not None
+    """The files under `check/`: `feed`, then seeded samples. A loaded build keeps its own."""
+    if built.checked_graph is None:
+        if feed is not None:
+            raise InputError("a loaded build keeps its check vectors, so it takes no feed")
+        path = built.entry.path / PATH
+        return {PATH: path.read_bytes()} if path.exists() else {}
     graph, tolerance = built.checked_graph(), built.report["tolerance"]
     taken = [] if feed is None else [samples.take(graph, feed)]
     try:
@@ -168,7 +172,10 @@ def _with_margins(graph: Graph, taken: Sequence[Sample], used: str = "f32") -> I
             yield _Judged(sample, margins, has_ties)
 
 
-def decode(built: Executable, data: bytes) -> list[Vector]:
+def decode(built: Executable, checks: Mapping[str, bytes]) -> list[Vector]:
+    """The vectors among the `files` of a build."""
+    if (data := checks.get(PATH)) is None:
+        raise BuildError(f"this build has no {PATH}")
     stream, manifest, found = io.BytesIO(data), built.manifest, list[Vector]()
     symbols = (dims.as_symbol(dim) for x in manifest.inputs.values() for dim in x.shape)
     names = dict.fromkeys(symbol.name for symbol in symbols if symbol)
