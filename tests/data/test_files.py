@@ -10,7 +10,7 @@ from PIL import Image
 
 import netkiln
 from netkiln.cli.main import main
-from netkiln.data import datasets, files, fitting
+from netkiln.data import coercion, datasets, files
 from netkiln.ir import TensorType, dims
 from netkiln.ir.features import PLAIN, Classifier, Features, Picture
 from tests.coreml_models import builder
@@ -145,7 +145,7 @@ def test_json_is_lists_or_lists_by_name():
     ],
 )
 def test_one_sample_or_many(given, wanted, shape, many):
-    feed, found = fitting.one_or_many({"x": np.zeros(given)}, taking(*wanted))
+    feed, found = coercion.one_or_many({"x": np.zeros(given)}, taking(*wanted))
     assert (feed["x"].shape, found) == (shape, many)
 
 

@@ -60,7 +60,7 @@ def _build(model: Model, json: bool) -> None:
     model.refuse_flags()
     manifest = folder.Manifest.read(model.path)
     signature = folder.signature(manifest.inputs, manifest.outputs)
-    with folder.trusting(model.path / folder.REPORT):
+    with folder.parsing(model.path / folder.REPORT):
         _show_build(signature | folder.read_report(model.path), json)
 
 

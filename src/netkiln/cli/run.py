@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 
 from netkiln.cli.flags import Inputs, Json, Model, compiling, output_flag
-from netkiln.data import datasets, files, fitting
+from netkiln.data import coercion, datasets, files
 from netkiln.ir import Array
 from netkiln.ir.features import Classifier
 from netkiln.report.terminal import printable, show, show_json, show_table
@@ -28,7 +28,7 @@ def command(
         feed, many = datasets.stacked(pictures, program.inputs, features), True
     else:
         given = files.read_files(inputs or [], program.inputs, features)
-        feed, many = fitting.one_or_many(given, program.inputs)
+        feed, many = coercion.one_or_many(given, program.inputs)
     outputs = program.run_many(feed) if many else program.run(feed)
     column = next(key for n in count() if (key := "file" + "_" * n) not in outputs)
     named = {column: np.array(list(map(str, pictures))), **outputs} if pictures else outputs

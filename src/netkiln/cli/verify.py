@@ -9,7 +9,7 @@ import typer
 import netkiln
 from netkiln.api.program import verify_build
 from netkiln.cli.flags import Inputs, Json, Model, compiling
-from netkiln.data import files, fitting
+from netkiln.data import coercion, files
 from netkiln.driver.job import Job
 from netkiln.frontends.pins import Pins
 from netkiln.ir import Array, Graph
@@ -58,11 +58,11 @@ def command(
     if against:
         result = _compare(model, against, inputs, tolerance)
     elif not model.is_build:
-        ends, options = PrePostProcessing.split(model.options)
-        graph, feed = ends.applied(model.graph()), None
+        processing, options = PrePostProcessing.split(model.options)
+        graph, feed = processing.applied(model.graph()), None
         if inputs:
             types = graph.input_types
-            feed, _ = fitting.one_or_many(files.read_files(inputs, types, graph.features), types)
+            feed, _ = coercion.one_or_many(files.read_files(inputs, types, graph.features), types)
         result = verify(
             graph, feed=feed, expected=_read(expect, graph) if expect else None, **options
         )

@@ -9,7 +9,7 @@ from typing import IO, TypeAlias
 
 import numpy as np
 
-from netkiln.data import files, fitting, tables
+from netkiln.data import coercion, files, tables
 from netkiln.ir import Array, DType, TensorType
 from netkiln.ir.errors import InputError
 from netkiln.ir.features import Features
@@ -68,7 +68,7 @@ def picture_files(arguments: Sequence[str], inputs: _Inputs) -> list[Path]:
     if len(paths) == 1 and paths[0].is_dir():
         with files.reading(paths[0]):
             return _pictures(paths[0])
-    pictures = all(path.suffix.lower() in fitting.PICTURE_SUFFIXES for path in paths)
+    pictures = all(path.suffix.lower() in coercion.PICTURE_SUFFIXES for path in paths)
     return paths if pictures and len(paths) > len(inputs) else []
 
 
@@ -82,11 +82,11 @@ def stacked(files: Sequence[Path], inputs: _Inputs, features: Features) -> dict[
 
 
 def _stack(name: str, array: Array, wanted: TensorType, features: Features) -> Array:
-    if (stack := fitting.many(array, wanted)) is None:
+    if (stack := coercion.as_samples(array, wanted)) is None:
         match_shapes({name: wanted}, {name: array.shape[1:]})
         raise InputError(f"input {name!r} needs a leading axis of samples")
     is_pixels = name in features.pictures or wanted.dtype == np.uint8
-    return fitting.written(stack, wanted) if is_pixels else stack
+    return coercion.retyped(stack, wanted) if is_pixels else stack
 
 
 def _keys(path: Path, held: Sequence[str], inputs: _Inputs, features: Features) -> dict[str, str]:
@@ -103,12 +103,12 @@ def _keys(path: Path, held: Sequence[str], inputs: _Inputs, features: Features) 
 
 
 def _table(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
-    columns = files.read_arrays(path, inputs, fitting.features(inputs))
+    columns = files.read_arrays(path, inputs, coercion.feature_count(inputs))
     if tables.LABEL not in columns or tables.LABEL in inputs:
         raise InputError(f"{path} has no labels; head their column {tables.LABEL!r}")
     keys = _keys(path, list(columns), inputs, features)
     feed = {
-        name: _stack(name, fitting.rows(columns[key], inputs[name]), inputs[name], features)
+        name: _stack(name, coercion.rows(columns[key], inputs[name]), inputs[name], features)
         for name, key in keys.items()
     }
     classes, count = _classes(path, columns[tables.LABEL], features)
@@ -217,7 +217,7 @@ def _is_visible(name: str) -> bool:
 def _pictures(path: Path) -> list[Path]:
     found = [*path.glob("*"), *(x for part in path.iterdir() for x in part.rglob("*"))]
     visible = (x for x in found if all(map(_is_visible, x.relative_to(path).parts)))
-    if not (files := sorted(x for x in visible if x.suffix.lower() in fitting.PICTURE_SUFFIXES)):
+    if not (files := sorted(x for x in visible if x.suffix.lower() in coercion.PICTURE_SUFFIXES)):
         raise InputError(f"{path} holds no pictures")
     return files
 
@@ -232,7 +232,7 @@ def _picture_feeds(paths: Sequence[Path], inputs: _Inputs, features: Features) -
         """A batch ends early where a model with open sizes meets a picture of another size."""
         batch: list[Array] = []
         for file in paths:
-            planes = fitting.picture(file, name, inputs[name], features)
+            planes = coercion.picture(file, name, inputs[name], features)
             if batch and (len(batch) == size or planes.shape != batch[0].shape):
                 yield {name: np.stack(batch)}
                 batch = []

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.data import fitting, tables
+from netkiln.data import coercion, tables
 from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.features import PLAIN, Features
@@ -35,7 +35,10 @@ def read_feed(
 ) -> dict[str, Array]:
     """The feed for one call."""
     feed = read_files(arguments, inputs, features)
-    return {name: fitting.one(x, inputs[name]) if name in inputs else x for name, x in feed.items()}
+    return {
+        name: coercion.as_sample(x, inputs[name]) if name in inputs else x
+        for name, x in feed.items()
+    }
 
 
 def read_files(
@@ -50,9 +53,9 @@ def read_files(
     unnamed: list[tuple[Path, Array | None]] = []
     for argument in arguments:
         name, path = split(argument, inputs)
-        is_picture = path.suffix.lower() in fitting.PICTURE_SUFFIXES
+        is_picture = path.suffix.lower() in coercion.PICTURE_SUFFIXES
         arrays: Mapping[str, Array | None] = (
-            {"": None} if is_picture else read_arrays(path, inputs, fitting.features(inputs))
+            {"": None} if is_picture else read_arrays(path, inputs, coercion.feature_count(inputs))
         )
         if name:
             named.append((name, path, arrays[key_for(name, path, arrays)]))
@@ -73,11 +76,11 @@ def read_files(
         if name not in inputs:
             raise InputError(f"the model has no input {name!r}; its inputs: {listed(inputs)}")
         if array is None:
-            array = fitting.picture(path, name, inputs[name], features)
+            array = coercion.picture(path, name, inputs[name], features)
         elif path.suffix.lower() in TABLES:
-            array = fitting.rows(array, inputs[name])
+            array = coercion.rows(array, inputs[name])
         elif path.suffix.lower() == ".json" or inputs[name].dtype == np.uint8:
-            array = fitting.written(array, inputs[name])
+            array = coercion.retyped(array, inputs[name])
         feed[name] = array
     return feed
 

@@ -45,10 +45,10 @@ class Job:
         pins: Pins,
         options: Mapping[str, Any],
     ) -> Job:
-        ends, own = PrePostProcessing.split(options)
+        processing, own = PrePostProcessing.split(options)
         limits = own.pop("limits", None)
         checked = targets.options(target, own)
-        graph = ends.applied(frontends.read_pinned(model, pins, limits))
+        graph = processing.applied(frontends.read_pinned(model, pins, limits))
         if target in targets.HARDWARE:
             graph = with_fixed_sizes(graph, target)
         return Job(graph, target, checked)

@@ -92,7 +92,7 @@ class Origin:
     def stored_in(entry: cache.Entry) -> Origin | None:
         if not (path := entry.path / SETTINGS).exists():
             return None
-        with folder.trusting(path):
+        with folder.parsing(path):
             found = json.loads(path.read_bytes(), object_hook=_decode)
             model, pins = path.with_name(found["model"]), Pins(**found["pins"])
             return Origin(model, found["target"], found["options"], pins, entry=entry)

@@ -67,7 +67,7 @@ def with_fixed_sizes(graph: Graph, target: str) -> Graph:
 
 
 def partition(graph: Graph, name: str, float_layers: Mapping[str, str] | None = None) -> Partition:
-    """Give the target `name` all that it takes and that is worth the journey.
+    """Give the target `name` all that it takes and that is worth the transfer.
 
     `float_layers` has streamlining's own reasons for the layers that it left in floating point.
     """

@@ -9,7 +9,7 @@ from netkiln.driver import outline, profiling, targets
 from netkiln.driver.executable import Executable
 from netkiln.hardware import parts
 from netkiln.ir import Array
-from netkiln.report import boxes, drawing, pages
+from netkiln.report import graph_layout, graph_view, pages
 from netkiln.report.terminal import duration, size
 from netkiln.runtime import folder
 
@@ -73,8 +73,8 @@ def page(
         columns=list(columns),
         usage=usage(report),
         weights=model["weights"] if model else [],
-        picture=model and boxes.picture(model, report, costs.values),
-        box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
+        picture=model and graph_view.picture(model, report, costs.values),
+        box=(graph_layout.BOX_WIDTH, graph_layout.BOX_HEIGHT),
         cell=cell,
         heading=heading,
     )

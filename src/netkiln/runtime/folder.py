@@ -128,7 +128,7 @@ def _checksum(fields: Mapping[str, Any]) -> int:
 
 
 def read_report(folder: Path) -> dict[str, Any]:
-    with trusting(folder / REPORT):
+    with parsing(folder / REPORT):
         report = dict(json.loads(read_file(folder / REPORT)))
         _check_fields(report, _REPORT_FIELDS)
         for row in report["layers"]:
@@ -143,7 +143,7 @@ def _check_fields(found: Mapping[str, Any], kinds: Mapping[str, type]) -> None:
 
 
 @contextmanager
-def trusting(path: Path) -> Iterator[None]:
+def parsing(path: Path) -> Iterator[None]:
     """For code that takes a saved file to be as it was written, which a user may have changed."""
     try:
         yield

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from netkiln.runtime.bars import Bars
+    from netkiln.runtime.progress_bars import Bars
 
 _T = TypeVar("_T")
 _bars: ContextVar[Bars | None] = ContextVar("bars", default=None)
@@ -21,7 +21,7 @@ def shown() -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    from netkiln.runtime.bars import Bars
+    from netkiln.runtime.progress_bars import Bars
 
     token = _bars.set(bars := Bars())
     try:

@@ -11,7 +11,7 @@ from netkiln.ir import Graph
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import as_array
 from netkiln.verification import tie_search, tolerances
-from netkiln.verification.oracle import Oracle, like
+from netkiln.verification.oracle import Oracle, coerced
 from netkiln.verification.results import Difference, Row, Tensors, compared
 
 _STAGE = "expected"
@@ -42,7 +42,7 @@ def row(oracle: Oracle, wanted: Sequence[Tensors], results: Sequence[Tensors]) -
     error, count, ill_conditioned, explained = 0.0, 0, False, []
     for sample, given, result in zip(oracle.samples, wanted, results, strict=True):
         own = reference.intermediates(oracle.graph, sample.feed)
-        given = {name: like(y, own[name]) for name, y in given.items()}
+        given = {name: coerced(y, own[name]) for name, y in given.items()}
         explained.append({name: given.get(name, y) for name, y in sample.outputs.items()})
         plain = compared(_STAGE, own, given, tolerance)
         error = max(error, plain.error)

@@ -78,7 +78,7 @@ class Oracle:
                 found = tolerances.Distance(np.inf, not detail, detail)
                 count += 0 if detail else int(np.count_nonzero(levels[node] != exact[name]))
             else:
-                given = like(theirs[name], exact[name])
+                given = coerced(theirs[name], exact[name])
                 found = tolerances.compare(given, exact[name], self.tolerance, margins[name])
                 ill_conditioned |= found.error > self.tolerance
             if not found.ok:
@@ -114,7 +114,7 @@ class Oracle:
         return Ties(count, total, affected, changed)
 
 
-def like(given: Array, own: Array) -> Array:
+def coerced(given: Array, own: Array) -> Array:
     """An array in the model's type and shape, where only those are in the way."""
     if np.squeeze(given).shape == np.squeeze(own).shape or given.shape == (own.size,):
         given = given.reshape(own.shape)

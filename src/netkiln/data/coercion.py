@@ -1,4 +1,4 @@
-"""Fitting what a file holds to a model's input. Elements are regrouped, but never reordered."""
+"""Coercing what a file holds to a model's input. Elements are regrouped, but never reordered."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -43,7 +43,7 @@ def picture(path: Path, name: str, wanted: TensorType, features: Features) -> Ar
     return planes.astype(wanted.dtype) if is_float(wanted.dtype) else planes
 
 
-def written(array: Array, wanted: TensorType) -> Array:
+def retyped(array: Array, wanted: TensorType) -> Array:
     """Numbers whose type says little, such as text or pixels, take the input's if they fit it."""
     if array.dtype == wanted.dtype or array.dtype.kind not in "biuf":
         return array
@@ -60,7 +60,7 @@ def _sample_shape(wanted: TensorType) -> Shape:
     return wanted.shape if dims.is_static(wanted.shape) else wanted.shape[1:]
 
 
-def features(inputs: Mapping[str, TensorType]) -> int:
+def feature_count(inputs: Mapping[str, TensorType]) -> int:
     """How many numbers make a sample of a model with one input, or else 0."""
     shapes = [_sample_shape(x) for x in inputs.values()]
     return prod(dims.static(shapes[0])) if len(shapes) == 1 and dims.is_static(shapes[0]) else 0
@@ -68,14 +68,14 @@ def features(inputs: Mapping[str, TensorType]) -> int:
 
 def rows(table: Array, wanted: TensorType) -> Array:
     """A table's rows, each unflattened to one sample if it has that many numbers."""
-    table = written(table, wanted)
+    table = retyped(table, wanted)
     sample = _sample_shape(wanted)
     if table.ndim == 2 and dims.is_static(sample) and dims.product(sample) == table.shape[1]:
         return table.reshape(len(table), *dims.static(sample))
     return table
 
 
-def one(array: Array, wanted: TensorType) -> Array:
+def as_sample(array: Array, wanted: TensorType) -> Array:
     """`array` as one call's input, if only axes of size 1 or a flattening are in the way."""
     if fits(array.shape, wanted.shape):
         return array
@@ -91,7 +91,7 @@ def one(array: Array, wanted: TensorType) -> Array:
     return array
 
 
-def many(array: Array, wanted: TensorType) -> Array | None:
+def as_samples(array: Array, wanted: TensorType) -> Array | None:
     """`array` with its first axis as samples, or None if the rest is not one sample."""
     if array.ndim == 0:
         return None
@@ -104,14 +104,14 @@ def one_or_many(
     feed: Mapping[str, Array], inputs: Mapping[str, TensorType]
 ) -> tuple[dict[str, Array], bool]:
     """The feed for `run`, or else, with True, the one for `run_many`."""
-    single = {name: one(x, inputs[name]) if name in inputs else x for name, x in feed.items()}
+    single = {name: as_sample(x, inputs[name]) if name in inputs else x for name, x in feed.items()}
     known = {name: x for name, x in feed.items() if name in inputs}
     extra_axis = all(
         fits(x.shape[1:], inputs[name].shape) and x.shape[:1] > (1,) for name, x in known.items()
     )
     if not extra_axis and all(fits(single[name].shape, inputs[name].shape) for name in known):
         return single, False
-    stacks = {k: stack for k, x in known.items() if (stack := many(x, inputs[k])) is not None}
+    stacks = {k: stack for k, x in known.items() if (stack := as_samples(x, inputs[k])) is not None}
     return (stacks, True) if feed and len(stacks) == len(feed) else (single, False)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from netkiln.report import drawing
+from netkiln.report import graph_layout
 
 Step = Mapping[str, Any]
 
@@ -28,13 +28,13 @@ class Box:
 
 def picture(
     outline: Mapping[str, Any], report: Mapping[str, Any], costs: Sequence[float]
-) -> tuple[list[Box], drawing.Drawing] | None:
+) -> tuple[list[Box], graph_layout.Drawing] | None:
     """None if there is too much to draw."""
     boxes = _boxes(outline, report, costs)
     if len(boxes) > MAX_DRAWN:
         return None
     number = {box: i for i, box in enumerate(boxes)}
-    return boxes, drawing.draw([sorted({number[x] for x in box.reads}) for box in boxes])
+    return boxes, graph_layout.draw([sorted({number[x] for x in box.reads}) for box in boxes])
 
 
 def _boxes(

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import pytest
 
-from netkiln.report.drawing import BOX_HEIGHT, BOX_WIDTH, draw
+from netkiln.report.graph_layout import BOX_HEIGHT, BOX_WIDTH, draw
 
 
 @pytest.mark.parametrize("seed", range(30))
