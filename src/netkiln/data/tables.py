@@ -20,8 +20,8 @@ _Row = tuple[int, list[str]]
 _COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 #: What spreadsheets, R and databases write in place of a number.
 _MISSING = re.compile(r"#N/A|#[A-Z/0]+[!?]|<?NA>?|[Nn]/[Aa]|NULL|null|None|\?")
-#: Such as $1,200 or 15%.
-_DECORATED = re.compile(r"\W*\d[\d.,]*\W*")
+#: A row of such cells as $1,200, 15% or TRUE is a sample, and neither headings nor units.
+_VALUE = re.compile(r"\W*\d[\d.,]*\W*|true|false|none", re.IGNORECASE)
 #: pandas heads its row numbers with nothing, and with "Unnamed: 0" after a round trip.
 _ROW_NUMBERS = re.compile(r"|id|unnamed: [\d.]+", re.IGNORECASE)
 _IDENTIFIER = re.compile(r".*[\W_]id|idx|index", re.IGNORECASE)
@@ -35,7 +35,10 @@ def read(path: Path, names: Collection[str], features: int = 0) -> dict[str, Arr
     column of labels is no feature, and comes back as `LABEL`.
     """
     text = path.read_text(encoding="utf-8-sig")
-    delimiter = _delimiter(text)
+    if '""' in (lines := text.splitlines()):  # How pandas writes a lone column's missing value.
+        line = lines.index('""') + 1
+        raise InputError(f"{path}, line {line}: expected a number, not nothing")
+    delimiter = _delimiter(lines)
     header, rows = _split(path, _rows(text, delimiter), names, features)
     label = _label_column(header, names)
     labels = {} if label is None else {LABEL: _labels(rows, label)}
@@ -157,12 +160,10 @@ def _inert(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
-def _delimiter(text: str) -> str:
+def _delimiter(lines: list[str]) -> str:
     """As in the last line of numbers, since a title or a comment may hold any mark."""
-    lines = (
-        line for line in reversed(text.splitlines()) if not _is_comment(re.split("[\t;|,]", line))
-    )
-    last = next((line for line in lines if any(map(str.isdigit, line))), "")
+    upwards = (line for line in reversed(lines) if not _is_comment(re.split("[\t;|,]", line)))
+    last = next((line for line in upwards if any(map(str.isdigit, line))), "")
     return next((mark for mark in "\t;|," if mark in last.strip()), " ")
 
 
@@ -189,8 +190,8 @@ def _number(cell: str) -> float | None:
 def _is_data(cells: list[str]) -> bool:
     """Whether a row is a sample, if perhaps a faulty one, and no title or header."""
     filled = [cell for cell in cells if cell]
-    decorated = len(filled) > 1 and all(map(_DECORATED.fullmatch, filled))
-    return decorated or any(_number(x) is not None or _MISSING.fullmatch(x) for x in filled)
+    all_values = len(filled) > 1 and all(map(_VALUE.fullmatch, filled))
+    return all_values or any(_number(x) is not None or _MISSING.fullmatch(x) for x in filled)
 
 
 def _numbers_its_columns(path: Path, rows: list[_Row]) -> bool:
