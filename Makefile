@@ -21,7 +21,7 @@ test: $(VENV)/has-test $(VENV)/has-synth system-tools
 	$(BIN)/pytest -n 2 -m "not (slow or hard_data or peer or neon or synth or gpu)" $(ARGS)
 
 docs: $(VENV)/has-netkiln
-	$(BIN)/python -m netkiln.frontends.onnx.table > docs/operators.md
+	$(BIN)/python -m tests.frontends.operator_table > docs/operators.md
 
 conformance: $(VENV)/has-test
 	$(BIN)/python -m tests.conformance $(ARGS)

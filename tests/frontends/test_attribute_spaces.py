@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import netkiln
 from netkiln import reference
-from netkiln.frontends.known import ValueNeededError
+from netkiln.frontends.static import ValueNeededError
 from tests.onnx_models import assert_close, normal, one_operator, run_onnxruntime, side_by_side
 
 DRAWS = int(os.environ.get("NETKILN_DRAWS", "40"))

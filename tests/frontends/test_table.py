@@ -3,13 +3,13 @@ from pathlib import Path
 import pytest
 
 import netkiln
-from netkiln.frontends.onnx import table
+from tests.frontends import operator_table
 from tests.onnx_models import normal, one_operator
 
 
 def test_the_page_of_operators_is_current():
     page = Path(__file__).parents[2] / "docs" / "operators.md"
-    assert page.read_text() == table.page(), "run `make docs`"
+    assert page.read_text() == operator_table.page(), "run `make docs`"
 
 
 def test_an_operator_that_is_left_out_on_purpose_is_refused_with_the_reason():

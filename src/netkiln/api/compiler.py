@@ -10,8 +10,8 @@ from netkiln import frontends
 from netkiln.api.program import Deferred, Program
 from netkiln.driver import targets
 from netkiln.driver.origin import Origin
-from netkiln.frontends.known import ValueNeededError
-from netkiln.frontends.pins import Pins
+from netkiln.frontends.specialization import Pins
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, dims
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.quantization.calibration import Quantization

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from netkiln.driver import targets, variants
 from netkiln.driver.executable import Executable, cached
 from netkiln.driver.origin import Origin
-from netkiln.frontends.known import ValueNeededError
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.files import as_path

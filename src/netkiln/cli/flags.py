@@ -17,8 +17,8 @@ import typer
 import netkiln
 from netkiln.data import files
 from netkiln.driver import targets
-from netkiln.frontends.known import ValueNeededError
-from netkiln.frontends.pins import EVERY_INPUT
+from netkiln.frontends.specialization import EVERY_INPUT
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph
 from netkiln.ir.errors import OptionError
 from netkiln.ir.files import atomic_write

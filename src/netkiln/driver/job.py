@@ -17,8 +17,8 @@ from netkiln import frontends, passes
 from netkiln.driver import hardware_build, outline, precision, targets
 from netkiln.driver.executable import Executable
 from netkiln.driver.partition import Partition, partition, with_fixed_sizes
-from netkiln.frontends.known import ValueNeededError
-from netkiln.frontends.pins import Pins, sizes_seen
+from netkiln.frontends.specialization import Pins, sizes_seen
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, Node, walk
 from netkiln.ir.errors import InputError, UnsupportedError
 from netkiln.ir.files import as_path, atomic_write, make_folder

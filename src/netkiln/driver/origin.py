@@ -20,7 +20,7 @@ import numpy as np
 from netkiln import frontends
 from netkiln.driver.executable import Executable
 from netkiln.driver.job import Job
-from netkiln.frontends.pins import Pins
+from netkiln.frontends.specialization import Pins
 from netkiln.ir import Graph, dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import ModelError, SizeError
@@ -46,11 +46,11 @@ class Origin:
         if self.entry is None or frontends.is_coreml(self.model):
             job = Job.of(self.model, self.target, pins, self.options)
         else:
-            from netkiln.frontends.onnx import pruning
+            from netkiln.frontends.onnx import stripping
 
-            model = pruning.load(self.model)
+            model = stripping.load(self.model)
             job = Job.of(model, self.target, pins, self.options)
-            if pruning.lacks_weights(model, job.graph):
+            if stripping.lacks_weights(model, job.graph):
                 raise SizeError("these sizes need weights that the saved build does not hold")
         return job.build(job.stages() if self.dump_stages is None else job.dumped(self.dump_stages))
 
@@ -75,9 +75,9 @@ class Origin:
         if graph and (graph.features.stackable or any(map(_pinning_lifts, graph.conditions))):
             graph = None
         if not frontends.is_coreml(self.model):
-            from netkiln.frontends.onnx import pruning
+            from netkiln.frontends.onnx import stripping
 
-            model = pruning.files(self.model, graph)
+            model = stripping.files(self.model, graph)
         elif graph is None:
             from netkiln.frontends.coreml import files
 

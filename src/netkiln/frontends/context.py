@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.layers.control import Block
 from netkiln.frontends.layers.rearranging import take, with_size
 from netkiln.ir import (
@@ -143,7 +143,7 @@ class Context:
             condition = conditions.equal(self.measure(wrong, 1), 0, reason)
         self.require(replace(condition, unless_pinned=True))
 
-    def can_pin(self, need: known.ValueNeededError) -> bool:
+    def can_pin(self, need: static.ValueNeededError) -> bool:
         """Whether a build for each value or shape seen would meet `need`."""
         given = [self.inputs.get(name) for name in need.inputs]
         small = all(
@@ -153,7 +153,7 @@ class Context:
 
     def is_setting(self, x: Node) -> bool:
         """Whether small integer inputs, which are settings rather than data, decide `x`."""
-        need = known.needs(x)
+        need = static.needs(x)
         settings = not any(isinstance(n.op, Input) and is_float(n.dtype) for n in walk([x]))
         return settings and bool(need.inputs) and self.can_pin(need)
 

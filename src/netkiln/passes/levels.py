@@ -8,7 +8,7 @@ from netkiln.ir import Graph, Node, Range, Shared, dims, rewrite
 from netkiln.ir.types import is_float
 from netkiln.ops import Cast, Constant, Conv, Dequantize, Map, MatMul, Pad, Quantize, build
 from netkiln.ops.quantized import Rounding
-from netkiln.passes import spread
+from netkiln.passes import broadcasting
 from netkiln.passes.patterns import is_all, value_of
 
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
@@ -40,15 +40,17 @@ def fold_weights(node: Node, shared: Shared) -> Node | None:
         case Node(op, [Node(Dequantize(), [levels, Node(Constant(scale))]), *fill]):
             static = dims.is_static(node.shape) and not op.is_open
             if op.is_view and static:
-                moved = spread.viewed(scale, levels.shape, op)
+                moved = broadcasting.viewed(scale, levels.shape, op)
                 whole = op.evaluate(np.asarray(value_of(levels)))
                 return Dequantize()(build.constant(whole), build.constant(moved))
             kept = isinstance(op, Pad) and all(
-                node.shape[i] == levels.shape[i] for i in spread.varying(node.rank, scale)
+                node.shape[i] == levels.shape[i] for i in broadcasting.varying(node.rank, scale)
             )
             if kept and static and is_all(fill[0], 0):
                 whole = op.evaluate(np.asarray(value_of(levels)), np.zeros((), levels.dtype))
-                return Dequantize()(build.constant(whole), build.constant(spread.compact(scale)))
+                return Dequantize()(
+                    build.constant(whole), build.constant(broadcasting.compact(scale))
+                )
     if any(isinstance(x.op, Dequantize) for x in node.inputs):
         return node.with_inputs(map(_as_float, node.inputs))
     return None

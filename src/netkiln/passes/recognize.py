@@ -20,12 +20,12 @@ def softmax(node: Node, shared: Shared) -> Node | None:
 def normalize(node: Node, shared: Shared) -> Node | None:
     """`(x - mean) / sqrt(variance + epsilon)`, or the product with the reciprocal root."""
     match node:
-        case Node(Map("div"), [centred, root]) if spread := _under_root(root):
-            return _normalized(centred, spread)
+        case Node(Map("div"), [centred, root]) if guarded := _under_root(root):
+            return _normalized(centred, guarded)
         case Node(Map("mul"), [a, b]):
             for centred, factor in ((a, b), (b, a)):
-                if spread_or_none := _under_reciprocal_root(factor):
-                    found = _normalized(centred, spread_or_none)
+                if other := _under_reciprocal_root(factor):
+                    found = _normalized(centred, other)
                     return found if found and found.shape == node.shape else None
     return None
 
@@ -44,11 +44,11 @@ def _under_reciprocal_root(node: Node) -> Node | None:
     return None
 
 
-def _normalized(centred: Node, spread: Node) -> Node | None:
-    match centred, spread:
+def _normalized(centred: Node, guarded: Node) -> Node | None:
+    match centred, guarded:
         case Node(Map("sub"), [x, mean]), Node(Map("add"), [variance, Node(Constant(epsilon))]):
             first, second = _averaged(mean), _averaged(variance)
-            if first and second and epsilon.size == 1 and spread.rank == x.rank:
+            if first and second and epsilon.size == 1 and guarded.rank == x.rank:
                 (data, axes), (squares, other_axes) = first, second
                 squared = squares.op == Map("mul") and squares.inputs == (centred, centred)
                 if data is x and squared and axes == other_axes:

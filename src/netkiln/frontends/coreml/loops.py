@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import is_
 from typing import TypeAlias
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.coreml.context import Context
 from netkiln.frontends.layers import control
 from netkiln.ir import Dim, Node, TensorType, dims
@@ -57,7 +57,7 @@ def _open_ended(context: Context, states: Sequence[Node], test: Test, body: Body
     try:
         return control.loop(dims.LARGEST_SIZE, first, step, conditional=True)[1:]
     except UnsupportedError as error:
-        raise known.needs(first[0], f"{error}, so the loop's length must be known") from None
+        raise static.needs(first[0], f"{error}, so the loop's length must be known") from None
 
 
 def _bare(x: Node) -> Node:
@@ -90,7 +90,7 @@ def _counted(context: Context, states: Sequence[Node], test: Test, body: Body) -
     counter = trial.index(count)
     if not _is_step_of(after[counter], count):
         return None
-    (first,), (last,) = known.sizes(states[counter]), known.sizes(asked.inputs[1])
+    (first,), (last,) = static.sizes(states[counter]), static.sizes(asked.inputs[1])
     trips, carried = dims.maximum(last - first, 0), [i for i in moving if i != counter]
 
     def at(trip: Dim, values: Sequence[Node]) -> list[Node]:

@@ -10,7 +10,7 @@ from netkiln.ir import Node, Shape, dims
 from netkiln.ops import Conv, Gather, Iota, Pool, Window, build
 from netkiln.ops.build import add, apply, mul, positions, reshape, transpose
 from netkiln.ops.shapes import expect
-from netkiln.passes.streamline.lines import Line
+from netkiln.passes.streamline.affine_forms import Affine
 
 
 def channels_last(x: Node) -> Node:
@@ -83,7 +83,7 @@ def conv_transpose(x: Node, w: Node, bias: Node | None, window: Window, groups: 
     wanted = transposed_space(window, space)
     dilations = tuple(d if s == 1 else 1 for d, s in zip(window.dilations, strides, strict=True))
     weights = _phase_weights(w, window, groups)
-    taps, is_quantized = dims.static(weights.shape[:rank]), Line.of(x) is not None
+    taps, is_quantized = dims.static(weights.shape[:rank]), Affine.of(x) is not None
 
     before, after, skipped, used = [], [], [], []
     for axis, stride in enumerate(strides):

@@ -14,7 +14,7 @@ from netkiln.ir.features import Features
 from netkiln.ir.types import is_float
 from netkiln.ops import Quantize, build
 from netkiln.passes.inputs import preceded
-from netkiln.passes.streamline.chains import credited
+from netkiln.passes.streamline.chains import with_sources
 from netkiln.passes.streamline.operands import MAX_BITS
 
 FEATURES_KEY = "netkiln.features"
@@ -29,7 +29,7 @@ def annotated(graph: Graph, proto: GraphProto) -> Graph:
         if x is not None and grid is not None and is_float(x.dtype):
             levels, step = grid[0], build.constant(grid[1], x.dtype)
             value = dequantize(Quantize(levels)(build.div(x, step)), step)
-            value = credited(value, (Source(note.tensor_name, entries["finn_datatype"]),))
+            value = with_sources(value, (Source(note.tensor_name, entries["finn_datatype"]),))
             graph = preceded(graph, note.tensor_name, x, value)
     return graph
 

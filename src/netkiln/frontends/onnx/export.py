@@ -52,7 +52,7 @@ def model(graph: Graph) -> onnx.ModelProto:
     graph = within_bodies(graph, lambda part: rewrite(expand(part, is_spelled), [_respelled]))
     inputs = [_declared(name, node) for name, node in graph.inputs.items()]
     return helper.make_model(
-        _Speller(graph, list(graph.inputs)).finished(inputs, list(graph.outputs)),
+        _Exporter(graph, list(graph.inputs)).finished(inputs, list(graph.outputs)),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="netkiln",
@@ -94,7 +94,7 @@ def _channels_first(rank: int) -> Order:
     return (0, rank - 1, *range(1, rank - 1))
 
 
-class _Speller(Writer):
+class _Exporter(Writer):
     """Writes each operator as ONNX has it."""
 
     def finished(
@@ -124,7 +124,7 @@ class _Speller(Writer):
         operands, results = [self.read(x) for x in node.inputs], self._names(len(op.results))
         if isinstance(op, ops.If):
             then, otherwise = (
-                _Speller(body, operands[1:], self).finished([], self._names(len(results)))
+                _Exporter(body, operands[1:], self).finished([], self._names(len(results)))
                 for body in op.bodies
             )
             made = helper.make_node(
@@ -159,7 +159,7 @@ class _Speller(Writer):
                 strict=True,
             )
         )
-        body = _Speller(Graph(named, outputs), [trip, going, *states, *others], self)
+        body = _Exporter(Graph(named, outputs), [trip, going, *states, *others], self)
         body.counters[op.counter] = body.emit("Unsqueeze", trip, [0])
         declared = [_declared(name, named[name]) for name in (trip, going, *states)]
         return body.finished(declared, list(outputs))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.onnx.values import AnySequence, Value, parts
 from netkiln.ir import Node, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
@@ -69,7 +69,7 @@ def standard_body(
         shapes = [n for x in parts(filter(None, inputs)) for n in x.shape]
         if dims.is_static(shapes):
             raise UnsupportedError(problem)
-        raise known.needs(build.sizes(shapes), f"{problem} unless each size is known")
+        raise static.needs(build.sizes(shapes), f"{problem} unless each size is known")
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     body.attribute_proto.extend(default for default in defaults if default.name)
     return body

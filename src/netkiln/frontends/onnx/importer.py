@@ -18,7 +18,6 @@ from onnx import (
 import netkiln.frontends.onnx.operators  # noqa: F401  (fills the table)
 from netkiln.frontends.context import Context
 from netkiln.frontends.files import MALFORMED
-from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.onnx import extent, structure
 from netkiln.frontends.onnx.files import TensorReader
 from netkiln.frontends.onnx.functions import (
@@ -32,7 +31,8 @@ from netkiln.frontends.onnx.old_opsets import modernised
 from netkiln.frontends.onnx.registry import OPERATORS, REFUSALS, Operator
 from netkiln.frontends.onnx.structure import reads, schedule, source_of, subgraphs
 from netkiln.frontends.onnx.values import Subgraph, Value, mapped
-from netkiln.frontends.pins import Pins, pinned_values
+from netkiln.frontends.specialization import Pins, pinned_values
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, Node, Source, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.types import is_integer

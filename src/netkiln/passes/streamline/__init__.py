@@ -9,8 +9,8 @@ from netkiln.ir import Graph, rewrite
 from netkiln.ops import Dequantize
 from netkiln.passes import fold, identities
 from netkiln.passes.expand import expand_layers
-from netkiln.passes.streamline import joins, patches, pools, products, quantizers, ranking
-from netkiln.passes.streamline.leftovers import float_layers
+from netkiln.passes.streamline import im2col, joins, pools, products, quantizers, top_k
+from netkiln.passes.streamline.diagnostics import float_layers
 from netkiln.passes.streamline.operands import is_minifloat
 from netkiln.passes.streamline.quantizers import is_quantizer
 
@@ -20,11 +20,11 @@ _RULES = (
     *fold.RULES,
     *identities.RULES,
     *products.RULES,
-    *patches.RULES,
+    *im2col.RULES,
     *pools.RULES,
     *joins.RULES,
     *quantizers.RULES,
-    *ranking.RULES,
+    *top_k.RULES,
 )
 #: For the pools and joins of wide integers that are left once every quantiser has moved ahead.
 _LATE_RULES = (*pools.LATE_RULES, *joins.LATE_RULES)

@@ -11,7 +11,7 @@ import numpy as np
 from netkiln.ir import Array, DType, Node, Op, Range, Shape, Source, dims, walk
 from netkiln.ir.types import BOOL, is_float, is_integer
 from netkiln.ops import Broadcast, Cast, Constant, Map, Reshape, Transpose, build
-from netkiln.passes import identities, spread
+from netkiln.passes import broadcasting, identities
 
 #: No activation function is longer than this.
 _MAX_ITEMS = 256
@@ -86,7 +86,7 @@ class Chain:
                 item = Step(node.op, node.dtype, tuple(places[operand] for operand in operands))
                 sources |= dict.fromkeys(node.sources)
             elif isinstance(node.op, Constant):
-                item = _seen_through(spread.compact(node.op.value), path)
+                item = _seen_through(broadcasting.compact(node.op.value), path)
             elif is_integer(node.dtype) or is_term(node):
                 item = through(tuple(view for view, _ in path), node)
             if item is None:
@@ -104,7 +104,7 @@ class Chain:
     def axes(self) -> tuple[int, ...]:
         """The axes along which the function varies."""
         constants = (item for item in self.items if isinstance(item, np.ndarray))
-        return spread.varying(len(self.shape), self.columns, *constants)
+        return broadcasting.varying(len(self.shape), self.columns, *constants)
 
     def mapped(
         self, term: Callable[[Node], Node], constant: Callable[[Array], Array | None] = lambda c: c
@@ -122,7 +122,7 @@ class Chain:
 
     def viewed(self, view: Op) -> Chain:
         """For a view that involves no open size along `axes`."""
-        chain = self.mapped(view, lambda c: spread.viewed(c, self.shape, view))
+        chain = self.mapped(view, lambda c: broadcasting.viewed(c, self.shape, view))
         assert chain is not None
         return chain
 
@@ -146,7 +146,9 @@ class Chain:
                 return None
             return self.mapped(lambda x: x.inputs[0])
         back = Transpose(first.op.inverse) if isinstance(first.op, Transpose) else Reshape(shape)
-        return self.mapped(lambda x: x.inputs[0], lambda c: spread.viewed(c, self.shape, back))
+        return self.mapped(
+            lambda x: x.inputs[0], lambda c: broadcasting.viewed(c, self.shape, back)
+        )
 
     def channels_last(self) -> tuple[Chain, tuple[View, ...]]:
         """The chain so that it varies along its last axis alone, and the views that undo that.
@@ -176,7 +178,7 @@ class Chain:
 
     def after(self, select: Callable[[Node], Node]) -> Node:
         """The chain's value on `select(term)`, which must leave `axes` as they are."""
-        chain = self.mapped(select, spread.compact)
+        chain = self.mapped(select, broadcasting.compact)
         assert chain is not None
         return chain.nodes()[-1]
 
@@ -212,7 +214,7 @@ def _operands(node: Node, path: _Path) -> list[tuple[Node, _Path]]:
 
 def _seen_through(value: Array, path: _Path) -> Array | None:
     for view, shape in path:
-        if (moved := spread.viewed(value, shape, view.op)) is None:
+        if (moved := broadcasting.viewed(value, shape, view.op)) is None:
             return None
         value = moved
     return value
@@ -224,7 +226,7 @@ def through(views: tuple[View, ...], x: Node) -> Node:
     return x
 
 
-def credited(root: Node, sources: tuple[Source, ...]) -> Node:
+def with_sources(root: Node, sources: tuple[Source, ...]) -> Node:
     """`root`, with `sources` on every node below it that has none."""
     new: dict[Node, Node] = {}
     for node in walk([root], lambda n: bool(n.sources) or not n.inputs) if sources else ():

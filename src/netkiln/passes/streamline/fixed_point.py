@@ -1,4 +1,4 @@
-"""Lines as requantises, and as wide integers where no quantiser rounds them."""
+"""Affine forms as requantises, and as wide integers where no quantiser rounds them."""
 
 from dataclasses import replace
 
@@ -8,32 +8,34 @@ from netkiln.ir import Node, Range
 from netkiln.ir.types import INT32
 from netkiln.ops import Map, Quantize, Requantize, build
 from netkiln.ops.quantized import MULTIPLIER_BITS, narrowest
-from netkiln.passes import spread
+from netkiln.passes import broadcasting
+from netkiln.passes.streamline.affine_forms import Affine, form_of
 from netkiln.passes.streamline.chains import Chain, Item, Step
-from netkiln.passes.streamline.lines import Line, line_of
 
 #: The magnitude of a sum of branches in fixed point, where no small multipliers give it exactly.
 _FIXED_BITS = 29
 _JOINS = ("add", "sub", "min", "max")
 
 
-def requantized(line: Line, op: Quantize) -> Node | None:
-    """The quantiser `op` of a line that varies along its last axis, if a requantise can be it."""
+def requantized(form: Affine, op: Quantize) -> Node | None:
+    """The quantiser `op` of a form that varies along its last axis, if a requantise can be it."""
     if op.levels.bipolar:
         return None
-    low, high = (spread.compact(op.evaluate(np.asarray(end))) for end in (line.low, line.high))
+    low, high = (
+        broadcasting.compact(op.evaluate(np.asarray(end))) for end in (form.low, form.high)
+    )
     if low.size > 1 or high.size > 1:
         return None
     levels = Range(low.item(), high.item())
     if levels.bits > 8:
-        least, most = (op.evaluate(np.clip(end, line.low, line.high)) for end in line.reached)
+        least, most = (op.evaluate(np.clip(end, form.low, form.high)) for end in form.reached)
         levels = Range(int(least.min()), int(most.max()))
     rounding: str = op.rounding
     if levels.low >= op.zero_point:
         rounding = {"in": "down", "out": "up"}.get(rounding, rounding)
     elif rounding not in ("even", "down", "up"):
         return None
-    numbers = line.fixed_point((levels.low + levels.high) / 2 - op.zero_point)
+    numbers = form.fixed_point((levels.low + levels.high) / 2 - op.zero_point)
     if numbers is None:
         return None
     multipliers, bias, shift = numbers
@@ -45,29 +47,29 @@ def requantized(line: Line, op: Quantize) -> Node | None:
     way = Requantize(
         levels, narrowest(levels), op.zero_point, "even" if rounding == "even" else "down"
     )
-    return way(*line.gains, *map(build.constant, (multipliers, bias, shift)))
+    return way(*form.gains, *map(build.constant, (multipliers, bias, shift)))
 
 
-def in_fixed_point(line: Line, bits: int = _FIXED_BITS) -> Line | None:
-    """The line as one wide integer times a power of two, more finely than float32 holds it."""
-    steepest = max(abs(gain).max() for gain in line.gains.values())
+def in_fixed_point(form: Affine, bits: int = _FIXED_BITS) -> Affine | None:
+    """The form as one wide integer times a power of two, more finely than float32 holds it."""
+    steepest = max(abs(gain).max() for gain in form.gains.values())
     exponent = max(
-        np.frexp(line.extent.max())[1] - bits, np.frexp(steepest)[1] - MULTIPLIER_BITS + 1
+        np.frexp(form.magnitude.max())[1] - bits, np.frexp(steepest)[1] - MULTIPLIER_BITS + 1
     )
     unit = np.ldexp(1.0, exponent)
-    if (scaled := line.times(np.array(1 / unit))) is None:
+    if (scaled := form.times(np.array(1 / unit))) is None:
         return None
-    limit = int(scaled.extent.max()) + 1
+    limit = int(scaled.magnitude.max()) + 1
     wide = requantized(scaled, Quantize(Range(-limit, limit)))
-    return None if wide is None else Line({build.cast(wide, INT32): np.array(unit)})
+    return None if wide is None else Affine({build.cast(wide, INT32): np.array(unit)})
 
 
 def with_branches_joined(chain: Chain) -> Chain:
-    """The chain with its sums and extremes of branches done in integers, where they are lines."""
-    found: list[Line | None] = []
+    """The chain with its sums and extremes of branches done in integers, where they are affine."""
+    found: list[Affine | None] = []
     items: list[Item] = list(chain.items)
     for i, step in enumerate(chain.items):
-        found.append(line_of(step, found))
+        found.append(form_of(step, found))
         match step:
             case Step(Map(function), dtype, operands) if function in _JOINS:
                 a, b = (found[operand] for operand in operands)
@@ -77,12 +79,12 @@ def with_branches_joined(chain: Chain) -> Chain:
     return replace(merged, columns=chain.columns) if merged else chain
 
 
-def _are_branches(a: Line, b: Line) -> bool:
+def _are_branches(a: Affine, b: Affine) -> bool:
     return bool(a.gains and b.gains) and len({*a.gains, *b.gains}) > 1
 
 
-def _joined(function: str, left: Line, right: Line) -> Line | None:
-    """As one term. The greater of two lines is the second, plus what the first has over it."""
+def _joined(function: str, left: Affine, right: Affine) -> Affine | None:
+    """As one term. The greater of two forms is the second, plus what the first has over it."""
     a, b = _without_clamp(left), _without_clamp(right)
     other = b if function == "add" else b and b.times(np.array(-1.0))
     both = a and other and a.plus(other)
@@ -94,5 +96,5 @@ def _joined(function: str, left: Line, right: Line) -> Line | None:
     return both and (both.summed() or in_fixed_point(both))
 
 
-def _without_clamp(line: Line) -> Line | None:
-    return line.unclamped() or in_fixed_point(line)
+def _without_clamp(form: Affine) -> Affine | None:
+    return form.unclamped() or in_fixed_point(form)

@@ -9,9 +9,9 @@ from netkiln.ir import Array, Dim, Node, Shared, dims
 from netkiln.ir.types import is_float
 from netkiln.ops import Concat, Constant, Gather, Pad, Slice, build
 from netkiln.ops.quantized import narrowest
-from netkiln.passes import spread
-from netkiln.passes.streamline.chains import Chain, View, credited, through
-from netkiln.passes.streamline.lines import Line
+from netkiln.passes import broadcasting
+from netkiln.passes.streamline.affine_forms import Affine
+from netkiln.passes.streamline.chains import Chain, View, through, with_sources
 from netkiln.passes.streamline.operands import MAX_BITS
 from netkiln.passes.streamline.padding import padded_with
 from netkiln.passes.streamline.quantizers import chain_from, chain_into, quantized
@@ -19,11 +19,11 @@ from netkiln.passes.streamline.quantizers import chain_from, chain_into, quantiz
 
 def _levels(x: Node, widest: int) -> tuple[Node, Array, Array] | None:
     """`x` as integers of up to `widest` bits, their gain and an offset."""
-    line = Line.of(x) if is_float(x.dtype) else None
-    if (line := line and line.single()) is None:
+    form = Affine.of(x) if is_float(x.dtype) else None
+    if (form := form and form.single()) is None:
         return None
-    ((term, gain),) = line.gains.items()
-    return (term, gain, line.offset) if term.range.bits <= widest else None
+    ((term, gain),) = form.gains.items()
+    return (term, gain, form.offset) if term.range.bits <= widest else None
 
 
 def concat_of_levels(node: Node, shared: Shared, widest: int = 8) -> Node | None:
@@ -39,12 +39,15 @@ def concat_of_levels(node: Node, shared: Shared, widest: int = 8) -> Node | None
         return None
     dtype = narrowest(reduce(or_, (term.range for term in terms)))
     joined = Concat(axis)(*(build.cast(term, dtype) for term in terms))
-    return credited(Line({joined: gain}, offset).node(node.dtype), node.sources)
+    return with_sources(Affine({joined: gain}, offset).node(node.dtype), node.sources)
 
 
 def _joined(parts: tuple[Array, ...], node: Node) -> Array | None:
     assert isinstance(node.op, Concat)
-    axis, values = node.op.axis, [spread.aligned(spread.compact(p), node.rank) for p in parts]
+    axis, values = (
+        node.op.axis,
+        [broadcasting.aligned(broadcasting.compact(p), node.rank) for p in parts],
+    )
     if all(v.shape[axis] == 1 and np.array_equal(v, values[0]) for v in values):
         return values[0]
     if not dims.is_static(lengths := [x.shape[axis] for x in node.inputs]):
@@ -64,12 +67,12 @@ def quantize_before_concat(node: Node, shared: Shared) -> Node | None:
     start: Dim = 0
     for x in joined.inputs:
         cut = build.narrow(joined, axis, start, x.shape[axis]).op
-        part = chain.mapped(lambda _: x, partial(spread.viewed, shape=chain.shape, view=cut))  # noqa: B023
+        part = chain.mapped(lambda _: x, partial(broadcasting.viewed, shape=chain.shape, view=cut))  # noqa: B023
         if part is None:
             return None
-        pieces.append(credited(quantized(node, part), node.sources + chain.sources))
+        pieces.append(with_sources(quantized(node, part), node.sources + chain.sources))
         start += x.shape[axis]
-    return through(views, credited(joined.op(*pieces), joined.sources))
+    return through(views, with_sources(joined.op(*pieces), joined.sources))
 
 
 def quantize_before_crop(node: Node, shared: Shared) -> Node | None:
@@ -87,7 +90,7 @@ def quantize_before_crop(node: Node, shared: Shared) -> Node | None:
         return None
     if set(crop.op.steps) != {1} or (early := chain.mapped(lambda x: x.inputs[0])) is None:
         return None
-    levels = credited(quantized(node, early), node.sources + chain.sources)
+    levels = with_sources(quantized(node, early), node.sources + chain.sources)
     return through((View.of(crop), *views), levels)
 
 
@@ -95,11 +98,11 @@ def pad_of_levels(node: Node, shared: Shared, widest: int = 8) -> Node | None:
     match node:
         case Node(Pad(before, after), [x, Node(Constant(fill))]) if piece := _levels(x, widest):
             term, gain, offset = piece
-            if any(node.shape[i] != x.shape[i] for i in spread.varying(x.rank, gain, offset)):
+            if any(node.shape[i] != x.shape[i] for i in broadcasting.varying(x.rank, gain, offset)):
                 return None
             if padded := padded_with(term, before, after, gain, offset - fill.astype(np.float64)):
-                line = Line({padded: spread.compact(gain)}, spread.compact(offset))
-                return credited(line.node(node.dtype), node.sources)
+                form = Affine({padded: broadcasting.compact(gain)}, broadcasting.compact(offset))
+                return with_sources(form.node(node.dtype), node.sources)
     return None
 
 
@@ -109,8 +112,8 @@ def gather_of_levels(node: Node, shared: Shared) -> Node | None:
         case Node(Gather(axis), [x, index]) if is_float(x.dtype) and (chain := Chain.of(x)):
             if chain.axes and (index.rank != 1 or axis in chain.axes):
                 return None
-            picked = chain.after(lambda term: credited(node.op(term, index), node.sources))
-            return credited(picked, chain.sources)
+            picked = chain.after(lambda term: with_sources(node.op(term, index), node.sources))
+            return with_sources(picked, chain.sources)
     return None
 
 

@@ -8,10 +8,10 @@ from netkiln.ir import Array, Dim, Node, Range, dims
 from netkiln.ir.types import INT32
 from netkiln.ops import Cast, Concat, Constant, Dequantize, Pool, Reduce, Reshape, Transpose, build
 from netkiln.ops.quantized import narrowest
-from netkiln.passes import spread
+from netkiln.passes import broadcasting
 from netkiln.passes.orders import plain
+from netkiln.passes.streamline.affine_forms import Affine, whole
 from netkiln.passes.streamline.chains import View, through
-from netkiln.passes.streamline.lines import Line, whole
 
 #: The widest activations and weights that a product takes.
 MAX_BITS = 16
@@ -23,16 +23,16 @@ class NotIntegerError(Exception):
     """Why a layer stays in floating point, and what to change."""
 
 
-def activations_of(x: Node) -> Line:
-    """A product's operand as an unclamped line of narrow terms."""
-    line = Line.of(x)
-    line = line and line.unclamped()
-    if line and (single := line.summed()) and all(t.range.bits <= 8 for t in single.gains):
-        line = single
-    if line is None or any(map(_is_too_wide, line.gains)):
-        raise NotIntegerError(_why_not_levels(x, line))
-    narrow = {_narrowed(t): gain for t, gain in line.gains.items()}
-    return replace(line, gains=narrow)
+def activations_of(x: Node) -> Affine:
+    """A product's operand as an unclamped affine form of narrow terms."""
+    form = Affine.of(x)
+    form = form and form.unclamped()
+    if form and (single := form.summed()) and all(t.range.bits <= 8 for t in single.gains):
+        form = single
+    if form is None or any(map(_is_too_wide, form.gains)):
+        raise NotIntegerError(_why_not_levels(x, form))
+    narrow = {_narrowed(t): gain for t, gain in form.gains.items()}
+    return replace(form, gains=narrow)
 
 
 def _is_too_wide(x: Node) -> bool:
@@ -53,13 +53,13 @@ def is_minifloat(x: Node) -> bool:
     return any(source.kind == "FloatQuant" for source in x.sources)
 
 
-def _why_not_levels(x: Node, line: Line | None) -> str:
+def _why_not_levels(x: Node, form: Affine | None) -> str:
     x = _unviewed(x)[0]
     if is_minifloat(x):
         return "its input is a minifloat. Use an integer quantiser"
     what = f"the output of {x.label}" if x.inputs else f"the input {x.name!r}"
-    if line and any(source.kind in ("Quant", "IntQuant") for source in x.sources):
-        bits = max(term.range.bits for term in line.gains)
+    if form and any(source.kind in ("Quant", "IntQuant") for source in x.sources):
+        bits = max(term.range.bits for term in form.gains)
         return f"its input, {what}, has {bits} bits. Use at most {MAX_BITS}"
     remedy = "Add a quantiser there" if x.inputs else "Add a quantiser, or give it `divide`"
     return f"its input is {x.dtype.name}, because nothing quantises {what}. {remedy}"
@@ -67,13 +67,13 @@ def _why_not_levels(x: Node, line: Line | None) -> str:
 
 def centred(x: Node) -> tuple[Node, Array]:
     """Integers with no zero point, and their one scale."""
-    line = activations_of(x)
-    (term, gain), *others = line.gains.items()
-    zero = whole(-line.offset / gain) if gain.all() else None
-    if others or zero is None or spread.varying(x.rank, gain):
+    form = activations_of(x)
+    (term, gain), *others = form.gains.items()
+    zero = whole(-form.offset / gain) if gain.all() else None
+    if others or zero is None or broadcasting.varying(x.rank, gain):
         raise NotIntegerError("both its operands vary, so each needs a quantiser with one scale")
     if zero.any():
-        term = build.sub(build.cast(term, INT32), spread.compact(zero))
+        term = build.sub(build.cast(term, INT32), broadcasting.compact(zero))
         term = build.cast(term, narrowest(term.range))
     return term, gain.reshape(-1)[:1].reshape(())
 
@@ -112,8 +112,8 @@ def weights_of(w: Node) -> tuple[Array, Array]:
                 raise NotIntegerError(
                     f"its weights have {held.range.bits} bits. Use at most {MAX_BITS}"
                 )
-            if set(spread.varying(w.rank, scale)) <= {w.rank - 1}:
-                return levels, spread.compact(scale).astype(np.float64).reshape(-1)
+            if set(broadcasting.varying(w.rank, scale)) <= {w.rank - 1}:
+                return levels, broadcasting.compact(scale).astype(np.float64).reshape(-1)
             found = _on_grid(levels * scale.astype(np.float64))
             problem = "its weights' scale varies within a filter. Use one scale a filter"
         case _:

@@ -1,4 +1,4 @@
-"""Zero padding of a line, as padding of its integers."""
+"""Zero padding of an affine form, as padding of its integers."""
 
 from dataclasses import replace
 
@@ -7,8 +7,8 @@ import numpy as np
 from netkiln.ir import Array, Node, Range, dims
 from netkiln.ops import Requantize, Window, build
 from netkiln.ops.quantized import narrowest
-from netkiln.passes import spread
-from netkiln.passes.streamline.lines import whole
+from netkiln.passes import broadcasting
+from netkiln.passes.streamline.affine_forms import whole
 from netkiln.passes.streamline.operands import INT16_VALUES, MAX_BITS
 
 #: How many parts a level is cut into, at most, so that one of them is zero.
@@ -34,7 +34,7 @@ def padded_with(
 ) -> Node | None:
     """`x` padded with the level at which `gain * x + offset` is zero."""
     zero = whole(-offset / gain) if gain.all() else None
-    if zero is None or (zero := spread.compact(zero)).size > 1:
+    if zero is None or (zero := broadcasting.compact(zero)).size > 1:
         return None
     values = x.range | Range(zero.item(), zero.item())
     if values.bits > max(MAX_BITS, x.range.bits):
@@ -50,7 +50,7 @@ def centred_finely(x: Node, gain: Array, offset: Array) -> tuple[Node, int] | No
     """
     if not gain.all():
         return None
-    shift = spread.compact((offset / gain).reshape(-1))
+    shift = broadcasting.compact((offset / gain).reshape(-1))
     for parts in range(1, _MAX_PARTS + 1):
         if (bias := whole(shift * parts)) is not None:
             low, high = x.range.low * parts + bias.min(), x.range.high * parts + bias.max()

@@ -9,11 +9,11 @@ import numpy as np
 from netkiln.ir import Array, Node, Range, Shared, dims
 from netkiln.ir.types import INT32, is_float, is_integer
 from netkiln.ops import Cast, Constant, Mean, Pool, Quantize, Reduce, Threshold, build
-from netkiln.passes import spread
+from netkiln.passes import broadcasting
 from netkiln.passes.fold import folded
-from netkiln.passes.streamline.chains import Chain, credited, through
+from netkiln.passes.streamline.affine_forms import Affine, affine_forms, fits, total, whole
+from netkiln.passes.streamline.chains import Chain, through, with_sources
 from netkiln.passes.streamline.fixed_point import in_fixed_point, with_branches_joined
-from netkiln.passes.streamline.lines import Line, fits, lines, total, whole
 from netkiln.passes.streamline.padding import with_zero_padding
 from netkiln.passes.streamline.quantizers import chain_from, quantized
 
@@ -62,14 +62,14 @@ def sum_of_levels(node: Node, shared: Shared) -> Node | None:
     """The sum in an average pool."""
     if not is_float(node.dtype) or (axes := _pooled_axes(node, "add")) is None:
         return None
-    line = Line.of(node.inputs[0])
-    if (line := line and line.unclamped()) is None or (count := _count(node, axes)) is None:
+    form = Affine.of(node.inputs[0])
+    if (form := form and form.unclamped()) is None or (count := _count(node, axes)) is None:
         return None
-    line = line.summed() or line
-    if axes.intersection(spread.varying(node.rank, line.offset, *line.gains.values())):
+    form = form.summed() or form
+    if axes.intersection(broadcasting.varying(node.rank, form.offset, *form.gains.values())):
         return None
-    parts, offset = [], line.offset
-    for x, gain in line.gains.items():
+    parts, offset = [], form.offset
+    for x, gain in form.gains.items():
         op = node.op
         if isinstance(op, Pool):
             if (padded := with_zero_padding(x, op.window, gain, offset)) is None:
@@ -79,9 +79,11 @@ def sum_of_levels(node: Node, shared: Shared) -> Node | None:
             x, op = padded[0], replace(op, window=padded[1])
         if not x.range.within(Range.of_type(INT32)) or not fits(sums := op(build.cast(x, INT32))):
             return None
-        parts.append(Line({sums: spread.compact(gain)}, spread.compact(offset) * count))
+        parts.append(
+            Affine({sums: broadcasting.compact(gain)}, broadcasting.compact(offset) * count)
+        )
         offset = np.zeros(())
-    return credited(total(parts).node(node.dtype), node.sources)
+    return with_sources(total(parts).node(node.dtype), node.sources)
 
 
 def sum_in_fixed_point(node: Node, shared: Shared) -> Node | None:
@@ -95,15 +97,15 @@ def sum_in_fixed_point(node: Node, shared: Shared) -> Node | None:
     if bits < _VALUE_BITS or (early := Chain.of(pool.inputs[0])) is None:
         return None
     early, back = early.channels_last()
-    line = lines(early)[-1] or lines(with_branches_joined(early))[-1]
-    if (line := line and in_fixed_point(line, bits)) is None:
+    form = affine_forms(early)[-1] or affine_forms(with_branches_joined(early))[-1]
+    if (form := form and in_fixed_point(form, bits)) is None:
         return None
-    ((x, unit),) = line.gains.items()
-    sums = pool.op(through(back, credited(x, early.sources or pool.sources)))
-    value = credited(Line({sums: unit}).node(pool.dtype), pool.sources)
+    ((x, unit),) = form.gains.items()
+    sums = pool.op(through(back, with_sources(x, early.sources or pool.sources)))
+    value = with_sources(Affine({sums: unit}).node(pool.dtype), pool.sources)
     chain = late.mapped(lambda _: value)
     assert chain is not None
-    return credited(through(views, quantized(node, chain)), node.sources + late.sources)
+    return with_sources(through(views, quantized(node, chain)), node.sources + late.sources)
 
 
 def extreme_of_levels(node: Node, shared: Shared) -> Node | None:
@@ -114,37 +116,39 @@ def extreme_of_levels(node: Node, shared: Shared) -> Node | None:
     if is_integer(node.dtype):
         widened = isinstance(x.op, Cast) and x.inputs[0].type.range == x.range
         return x.op(node.op(x.inputs[0])) if widened else None
-    if (chain := Chain.of(x)) is None or (line := lines(chain)[-1]) is None:
+    if (chain := Chain.of(x)) is None or (form := affine_forms(chain)[-1]) is None:
         return None
     if len(chain.terms) > 1 or chain.terms[0].range.bits > 8 or axes.intersection(chain.axes):
         return None
-    if not all((gain >= 0).all() for gain in line.gains.values()):
+    if not all((gain >= 0).all() for gain in form.gains.values()):
         return None
-    return credited(chain.after(lambda term: credited(node.op(term), node.sources)), chain.sources)
+    return with_sources(
+        chain.after(lambda term: with_sources(node.op(term), node.sources)), chain.sources
+    )
 
 
 def extreme_of_sums(node: Node, shared: Shared) -> Node | None:
-    """Any other max pool of a line. A channel with a negative gain is pooled negated."""
+    """Any other max pool of an affine form. A channel with a negative gain is pooled negated."""
     if not is_float(node.dtype) or (axes := _picks(node)) is None:
         return None
     chain = Chain.of(node.inputs[0])
-    if chain is None or (line := lines(chain)[-1]) is None:
+    if chain is None or (form := affine_forms(chain)[-1]) is None:
         return None
-    if len(line.gains) > 1:
-        if (line := line.single()) is None:
+    if len(form.gains) > 1:
+        if (form := form.single()) is None:
             return None
-        chain = Chain.of(credited(line.node(node.dtype), chain.sources))
+        chain = Chain.of(with_sources(form.node(node.dtype), chain.sources))
     if chain is None or axes.intersection(chain.axes):
         return None
-    (x,), (gain,) = chain.terms, line.gains.values()
+    (x,), (gain,) = chain.terms, form.gains.values()
     if x.range.bits > 31:
         return None
-    sign = spread.compact(np.where(gain < 0, -1, 1))
+    sign = broadcasting.compact(np.where(gain < 0, -1, 1))
     if (sign < 0).any():
         pooled = build.mul(node.op(build.mul(build.cast(x, INT32), sign)), sign)
     else:
         pooled = node.op(x)
-    return credited(chain.after(lambda _: credited(pooled, node.sources)), chain.sources)
+    return with_sources(chain.after(lambda _: with_sources(pooled, node.sources)), chain.sources)
 
 
 def threshold_before_pool(node: Node, shared: Shared) -> Node | None:
@@ -156,8 +160,8 @@ def threshold_before_pool(node: Node, shared: Shared) -> Node | None:
             if not max(node.range.bits, 8) < x.range.bits <= 32:
                 return None
             reals = (build.cast(x, np.float64), folded(build.cast(table, np.float64)))
-            rising = credited(node.op(*reals, build.constant([False])), node.sources)
-            pooled = credited(pool.op(rising), pool.sources)
+            rising = with_sources(node.op(*reals, build.constant([False])), node.sources)
+            pooled = with_sources(pool.op(rising), pool.sources)
             return build.cast(_mirror(node.range, falling)(pooled), node.dtype)
     return None
 
@@ -170,14 +174,14 @@ def quantize_before_pool(node: Node, shared: Shared) -> Node | None:
     if (found := chain_from(node, Pool, Reduce)) is None:
         return None
     pool, chain, views = found
-    if (line := lines(chain)[-1]) is None or (axes := _picks(pool)) is None:
+    if (form := affine_forms(chain)[-1]) is None or (axes := _picks(pool)) is None:
         return None
     if axes.intersection(chain.axes) or (early := chain.mapped(lambda x: x.inputs[0])) is None:
         return None
-    sources, mirror = node.sources + chain.sources, _mirror(node.range, line.gains[pool] < 0)
-    levels = credited(mirror(quantized(node, early)), sources)
-    pooled = credited(mirror(credited(pool.op(levels), pool.sources)), sources)
-    return credited(build.cast(through(views, pooled), node.dtype), sources)
+    sources, mirror = node.sources + chain.sources, _mirror(node.range, form.gains[pool] < 0)
+    levels = with_sources(mirror(quantized(node, early)), sources)
+    pooled = with_sources(mirror(with_sources(pool.op(levels), pool.sources)), sources)
+    return with_sources(build.cast(through(views, pooled), node.dtype), sources)
 
 
 def _mirror(levels: Range, falling: Array) -> Callable[[Node], Node]:

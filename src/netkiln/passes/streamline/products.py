@@ -9,9 +9,9 @@ import numpy as np
 from netkiln.ir import Array, Node, Op, Range, Shared, dims
 from netkiln.ir.types import INT32, is_float
 from netkiln.ops import Constant, Conv, Dequantize, Map, MatMul, build
-from netkiln.passes import spread
-from netkiln.passes.streamline.chains import Chain, credited
-from netkiln.passes.streamline.lines import Line, fits, total, whole
+from netkiln.passes import broadcasting
+from netkiln.passes.streamline.affine_forms import Affine, fits, total, whole
+from netkiln.passes.streamline.chains import Chain, with_sources
 from netkiln.passes.streamline.operands import (
     INT8_VALUES,
     INT16_VALUES,
@@ -32,22 +32,22 @@ def integer_product(node: Node, shared: Shared) -> Node | None:
     if not isinstance(node.op, Conv | MatMul) or not is_float(node.dtype):
         return None
     try:
-        return credited(product_line(node).node(node.dtype), node.sources)
+        return with_sources(product_form(node).node(node.dtype), node.sources)
     except NotIntegerError:
         return None
 
 
-def product_line(node: Node) -> Line:
-    """A floating-point product as a line over integer ones."""
+def product_form(node: Node) -> Affine:
+    """A floating-point product as an affine form over integer ones."""
     x, w = node.inputs
     if not isinstance(w.op, Constant | Dequantize):
         return _of_activations(node)
-    line = activations_of(x)
+    form = activations_of(x)
     levels, scale = weights_of(w)
-    parts, offset = [], line.offset
+    parts, offset = [], form.offset
     if _varies_by_position(x, offset):
-        parts, offset = [Line({}, _of_offset(node.op, x, offset, levels))], np.zeros(())
-    for term, gain in _by_positions(line):
+        parts, offset = [Affine({}, _of_offset(node.op, x, offset, levels))], np.zeros(())
+    for term, gain in _by_positions(form):
         parts += _by_runs(node, term, gain, offset, levels)
         offset = np.zeros(())
     scaled = total(parts).times(scale)
@@ -57,12 +57,12 @@ def product_line(node: Node) -> Line:
 
 
 def _varies_by_position(x: Node, values: Array) -> bool:
-    return any(axis < x.rank - 1 for axis in spread.varying(x.rank, values))
+    return any(axis < x.rank - 1 for axis in broadcasting.varying(x.rank, values))
 
 
 def _of_offset(op: Op, x: Node, offset: Array, levels: Array) -> Array:
     """The product of `levels` with `offset` in the place of `x`: a value for each position."""
-    offset = spread.aligned(offset, x.rank)
+    offset = broadcasting.aligned(offset, x.rank)
     read = x.shape[1:] if isinstance(op, Conv) else x.shape[-1:]
     if not dims.is_static(read):
         raise NotIntegerError("its input's offset needs a bias for each position. Pin the shapes")
@@ -70,22 +70,26 @@ def _of_offset(op: Op, x: Node, offset: Array, levels: Array) -> Array:
     return op.evaluate(image, levels.astype(np.float64))
 
 
-def _by_positions(line: Line) -> Iterator[tuple[Node, Array]]:
+def _by_positions(form: Affine) -> Iterator[tuple[Node, Array]]:
     """Terms whose gains vary by channel alone. Any other is masked, once for each of its gains."""
-    for x, gain in line.gains.items():
+    for x, gain in form.gains.items():
         if not _varies_by_position(x, gain):
             yield x, gain
         elif len(scales := np.unique(gain)) <= MAX_RUNS:
-            yield from ((build.mul(x, spread.compact(gain == s)), np.asarray(s)) for s in scales)
+            yield from (
+                (build.mul(x, broadcasting.compact(gain == s)), np.asarray(s)) for s in scales
+            )
         else:
             raise NotIntegerError("its input's scale varies by position. Quantise after scaling it")
 
 
-def _by_runs(node: Node, x: Node, gain: Array, offset: Array, levels: Array) -> Iterator[Line]:
+def _by_runs(node: Node, x: Node, gain: Array, offset: Array, levels: Array) -> Iterator[Affine]:
     """The product of `gain * x + offset` with `levels`, in as few integer products as give it."""
     groups, channels = getattr(node.op, "groups", 1), levels.shape[-2]
     gain, offset = (
-        np.broadcast_to(spread.compact(part).reshape(-1), groups * channels).reshape(groups, -1)
+        np.broadcast_to(broadcasting.compact(part).reshape(-1), groups * channels).reshape(
+            groups, -1
+        )
         for part in (gain, offset)
     )
     unit = np.where(gain != 0, abs(gain), np.inf).min(1, keepdims=True)
@@ -132,26 +136,30 @@ def _by_weight(values: Array, levels: Array) -> Array:
 
 def _product(
     node: Node, x: Node, w: Node, unit: Array, gain: Array, offset: Array, levels: Array
-) -> Line:
+) -> Affine:
     """`w` is `levels * gain / unit`, and `unit` has one value a group."""
-    op, rest = node.op, Line({})
+    op, rest = node.op, Affine({})
     if offset.any() and isinstance(op, MatMul):
-        rest = Line({}, (levels * _by_weight(offset, levels)).sum(-2, keepdims=levels.ndim > 2))
+        rest = Affine({}, (levels * _by_weight(offset, levels)).sum(-2, keepdims=levels.ndim > 2))
     elif offset.any() and isinstance(op, Conv):
         if padded := with_zero_padding(x, op.window, gain, offset):
             x, op = padded[0], replace(op, window=padded[1])
             taps = tuple(range(levels.ndim - 2))
-            rest = Line({}, (levels.sum(taps, np.int32) * _by_weight(offset, levels)).sum(0))
+            rest = Affine({}, (levels.sum(taps, np.int32) * _by_weight(offset, levels)).sum(0))
         elif (finer := centred_finely(x, gain, offset)) and fits(op(finer[0], w)):
             x, unit = finer[0], unit / finer[1]
         elif (offset == offset[:, :1]).all():
             # A level about as large as those of `x` lets both multipliers keep their bits.
             level = 1 << max(x.range.bits - 2, 0)
             share = _by_weight(offset[:, :1] / level, levels)[0]
-            rest = Line({_sums(op, filled(x, level), stored(levels)): spread.compact(share)})
+            rest = Affine(
+                {_sums(op, filled(x, level), stored(levels)): broadcasting.compact(share)}
+            )
         else:
-            rest = Line({}, _of_offset(op, x, offset.reshape(-1), levels))
-    return total([Line({_sums(op, x, w): spread.compact(_by_weight(unit, levels)[0])}), rest])
+            rest = Affine({}, _of_offset(op, x, offset.reshape(-1), levels))
+    return total(
+        [Affine({_sums(op, x, w): broadcasting.compact(_by_weight(unit, levels)[0])}), rest]
+    )
 
 
 def _sums(op: Op, a: Node, b: Node) -> Node:
@@ -160,7 +168,7 @@ def _sums(op: Op, a: Node, b: Node) -> Node:
     return sums
 
 
-def _of_activations(node: Node) -> Line:
+def _of_activations(node: Node) -> Affine:
     """A product whose second operand is no plain weight, as in attention."""
     sides = []
     for x in node.inputs:
@@ -174,7 +182,7 @@ def _of_activations(node: Node) -> Line:
     (a, first), (b, second) = sides
     if isinstance(node.op, Map):
         a, b = build.cast(a, INT32), build.cast(b, INT32)
-    return Line({_sums(node.op, a, b): np.asarray(first * second)})
+    return Affine({_sums(node.op, a, b): np.asarray(first * second)})
 
 
 def integer_gate(node: Node, shared: Shared) -> Node | None:
@@ -186,7 +194,7 @@ def integer_gate(node: Node, shared: Shared) -> Node | None:
     if (chain := Chain.of(node)) is None or len(chain.terms) != 2:
         return None
     try:
-        return credited(_of_activations(node).node(node.dtype), node.sources)
+        return with_sources(_of_activations(node).node(node.dtype), node.sources)
     except NotIntegerError:
         return None
 

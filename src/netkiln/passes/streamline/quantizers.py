@@ -9,10 +9,10 @@ from netkiln.ir.types import is_float
 from netkiln.ops import Quantize, Threshold, Transpose, build
 from netkiln.passes.orders import stored_name
 from netkiln.passes.patterns import value_of
-from netkiln.passes.streamline import stairs
-from netkiln.passes.streamline.chains import Chain, Step, View, credited, through
+from netkiln.passes.streamline import step_functions
+from netkiln.passes.streamline.affine_forms import Affine, affine_forms
+from netkiln.passes.streamline.chains import Chain, Step, View, through, with_sources
 from netkiln.passes.streamline.fixed_point import requantized, with_branches_joined
-from netkiln.passes.streamline.lines import Line, lines
 
 #: Outputs of up to this many bits use thresholds, affine or not.
 _THRESHOLD_BITS = 4
@@ -73,7 +73,9 @@ def integer_quantizer(node: Node, shared: Shared) -> Node | None:
     if not result.name and not result.sources and node.name:
         result = replace(result, name=_name(node.name, views))
     sources = node.sources + chain.sources
-    return credited(build.cast(through(views, credited(result, sources)), node.dtype), sources)
+    return with_sources(
+        build.cast(through(views, with_sources(result, sources)), node.dtype), sources
+    )
 
 
 def _name(name: str, views: tuple[View, ...]) -> str:
@@ -87,17 +89,17 @@ def _name(name: str, views: tuple[View, ...]) -> str:
 
 
 def _levels(node: Node, chain: Chain) -> Node | None:
-    line = lines(chain)[-1]
-    affine = requantized(line, node.op) if line and isinstance(node.op, Quantize) else None
+    form = affine_forms(chain)[-1]
+    affine = requantized(form, node.op) if form and isinstance(node.op, Quantize) else None
     few = (affine if affine and node.range.bits > 8 else node).range.bits <= _THRESHOLD_BITS
-    if affine is not None and len(chain.terms) > 1 and line and not (few and line.summed()):
+    if affine is not None and len(chain.terms) > 1 and form and not (few and form.summed()):
         return affine
     if len(chain.terms) > 1:
         chain = with_branches_joined(chain)
         return _levels(node, chain) if len(chain.terms) == 1 else affine
     (x,) = chain.terms
     even = isinstance(node.op, Quantize) and node.op.rounding == "even"
-    if affine is not None and not few and x.range.bits > _CHECKED_BITS and (even or _exact(line)):
+    if affine is not None and not few and x.range.bits > _CHECKED_BITS and (even or _exact(form)):
         return affine
 
     def levels(values: Array, columns: Array) -> Array:
@@ -111,11 +113,11 @@ def _levels(node: Node, chain: Chain) -> Node | None:
             return affine
     if affine is not None and affine.range.bits > 8:
         return affine
-    found = stairs.search(chain, levels, (affine or node).range)
-    return (found and stairs.as_node(x, found, node.range)) or affine
+    found = step_functions.search(chain, levels, (affine or node).range)
+    return (found and step_functions.as_node(x, found, node.range)) or affine
 
 
-def _every_level(chain: Chain, levels: stairs.Levels) -> tuple[Array, Array]:
+def _every_level(chain: Chain, levels: step_functions.Levels) -> tuple[Array, Array]:
     """Each value of the one term, in a column, and its level in each channel."""
     (x,) = chain.terms
     values = np.arange(x.range.low, x.range.high + 1, 1 + x.range.bipolar).astype(x.dtype)[:, None]
@@ -134,11 +136,11 @@ def _evaluated(requantize: Node, values: Array) -> Array:
     return requantize.op.evaluate(values, *(_table(requantize, i) for i in (1, 2, 3)))
 
 
-def _exact(line: Line | None) -> bool:
-    """Whether a requantise holds the line as it is, so that even a floor comes out right."""
-    if line is None or (numbers := line.fixed_point()) is None:
+def _exact(form: Affine | None) -> bool:
+    """Whether a requantise holds the form as it is, so that even a floor comes out right."""
+    if form is None or (numbers := form.fixed_point()) is None:
         return False
-    (gain,), (multipliers, _, shift) = line.gains.values(), numbers
+    (gain,), (multipliers, _, shift) = form.gains.values(), numbers
     return bool((np.ldexp(multipliers[0], -shift) == gain.reshape(-1)).all() and shift.max() < 24)
 
 
@@ -155,8 +157,8 @@ def merge_thresholds(node: Node, shared: Shared) -> Node | None:
             for step in (inner, node):
                 levels = step.op.evaluate(levels, _table(step, 1), _table(step, 2))
             channels = np.arange(count).repeat(len(starts))
-            runs = stairs.joined(channels, starts.T.reshape(-1), levels.T.reshape(-1))
-            merged = stairs.as_node(x, runs, node.range)
+            runs = step_functions.joined(channels, starts.T.reshape(-1), levels.T.reshape(-1))
+            merged = step_functions.as_node(x, runs, node.range)
             return merged and build.cast(merged, node.dtype)
     return None
 

@@ -1,5 +1,5 @@
 """NeuralNetwork layers, by their field names in Apple's `NeuralNetwork.proto`."""
 
-from netkiln.frontends.coreml.layers import arithmetic, arranging, recurrent, tensors, weighted
+from netkiln.frontends.coreml.layers import arithmetic, movement, recurrent, tensors, weighted
 
-__all__ = ["arithmetic", "arranging", "recurrent", "tensors", "weighted"]
+__all__ = ["arithmetic", "movement", "recurrent", "tensors", "weighted"]

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.coreml.context import Context
 from netkiln.frontends.coreml.files import Message, enum_name, unpack
 from netkiln.ir import Array, Node, Shape, dims
@@ -37,7 +37,7 @@ class Layer:
 
     def sizes(self, position: int, otherwise: Sequence[float] = ()) -> Shape:
         """Sizes that an optional input gives in place of a parameter."""
-        return known.sizes(
+        return static.sizes(
             self.inputs[position] if position < len(self.inputs) else list(otherwise)
         )
 

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Literal
 
 from netkiln.frontends.coreml.layers.registry import LAYERS, Layer, layer_type
-from netkiln.frontends.coreml.operators import indexing, movement, reductions, selecting
+from netkiln.frontends.coreml.operators import data_dependent, indexing, movement, reductions
 from netkiln.ir import Node, Shape, dims
 from netkiln.ir.types import FLOAT32
 from netkiln.ops import build
@@ -60,7 +60,7 @@ LAYERS.update(
     lowerTriangular=lambda c: indexing.between_diagonals(c.x, None, c.params.k),
     upperTriangular=lambda c: indexing.between_diagonals(c.x, c.params.k, None),
     argSort=lambda c: reductions.argsort(c.x, c.params.axis, not c.params.descending),
-    whereNonZero=lambda c: selecting.non_zero(c.x, c.context),
+    whereNonZero=lambda c: data_dependent.non_zero(c.x, c.context),
     argMin=partial(_arg_reduce, "min"),
     argMax=partial(_arg_reduce, "max"),
 )
@@ -172,6 +172,6 @@ def non_maximum_suppression(layer: Layer) -> list[Node]:
     given = [layer.x, layer.input(1), _number(p.iouThreshold), _number(p.scoreThreshold)]
     given[: len(layer.inputs)] = layer.inputs
     boxes, scores, overlap, least = given[:4]
-    return selecting.non_maximum_suppression(
+    return data_dependent.non_maximum_suppression(
         boxes, scores, overlap, most, layer.context, least, p.perClassSuppression
     )

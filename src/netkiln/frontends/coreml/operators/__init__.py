@@ -1,31 +1,7 @@
 """ML Program operations, by Apple's names. NeuralNetwork layers are written in terms of them."""
 
-from netkiln.frontends.coreml.operators import (
-    compression,
-    elementwise,
-    indexing,
-    lists,
-    movement,
-    norms,
-    products,
-    recurrent,
-    reductions,
-    resizing,
-    sampling,
-    selecting,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "compression",
-    "elementwise",
-    "indexing",
-    "lists",
-    "movement",
-    "norms",
-    "products",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "sampling",
-    "selecting",
-]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

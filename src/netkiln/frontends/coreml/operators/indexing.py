@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.coreml.operators.registry import operator
 from netkiln.frontends.layers import rearranging
 from netkiln.ir import Dim, Node
@@ -18,7 +18,7 @@ def _whole(indices: Node) -> Node:
 
 
 def _columns(indices: Node) -> list[Node]:
-    (count,) = known.integers(build.sizes(indices.shape[-1:]))
+    (count,) = static.integers(build.sizes(indices.shape[-1:]))
     return [rearranging.take(_whole(indices), -1, i) for i in range(count)]
 
 
@@ -28,7 +28,7 @@ def gather(
 ) -> Node:
     axis = build.axis_of(x, axis)
     if indices.rank == 0 and isinstance(indices.op, Constant | Sizes):
-        return rearranging.take(x, axis, *known.sizes(indices))
+        return rearranging.take(x, axis, *static.sizes(indices))
     if not batch_dims:
         return Gather(axis)(x, _whole(indices))
     expect(0 < batch_dims <= axis, f"cannot have {batch_dims} batch axes", x, indices)

@@ -3,7 +3,7 @@
 import math
 from itertools import accumulate
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.coreml.operators.registry import Ints, Nodes, operator
 from netkiln.frontends.layers import rearranging
 from netkiln.ir import Dim, Node, Shape, dims
@@ -30,12 +30,12 @@ def fill_like(ref_tensor: Node, value: Node | None = None) -> Node:
 
 @operator
 def range_1d(end: Node, start: Node, step: Node) -> Node:
-    (first,), (last,), (stride,) = known.values(start), known.values(end), known.floats(step)
+    (first,), (last,), (stride,) = static.values(start), static.values(end), static.floats(step)
     count: Dim
     if dims.is_static([first, last]):
         count = math.ceil((last - first) / stride)
     else:
-        (first,), (last,), (whole,) = known.sizes(start), known.sizes(end), known.integers(step)
+        (first,), (last,), (whole,) = static.sizes(start), static.sizes(end), static.integers(step)
         count = dims.ceil_div((last - first) * (1 if whole > 0 else -1), abs(whole))
     steps = build.cast(Iota(dims.maximum(count, 0))(), start.dtype)
     return build.add(build.mul(steps, stride), build.reshape(start, ()))
@@ -57,7 +57,7 @@ def reshape(x: Node, shape: Shape) -> Node:
 def reshape_like(x: Node, ref_tensors: Nodes, begins: Nodes, ends: Nodes, end_masks: Nodes) -> Node:
     sizes: list[Dim] = []
     for like, *limits in zip(ref_tensors, begins, ends, end_masks, strict=True):
-        (begin,), (end,), (to_the_end,) = map(known.integers, limits)
+        (begin,), (end,), (to_the_end,) = map(static.integers, limits)
         sizes += like.shape[begin : None if to_the_end else end]
     return build.reshape(x, sizes)
 
@@ -178,7 +178,7 @@ def slice_by_size(x: Node, begin: Node, size: Shape) -> Node:
             if count != x.shape[axis]:
                 x = window_at(x, axis, rearranging.take(begin, 0, axis), count)
         return x
-    for axis, (start, count) in enumerate(zip(known.sizes(begin), size, strict=True)):
+    for axis, (start, count) in enumerate(zip(static.sizes(begin), size, strict=True)):
         start = rearranging.from_end(start, x.shape[axis])
         x = build.narrow(x, axis, start, x.shape[axis] - start if count == -1 else count)
     return x

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Any, TypeAlias, TypeVar, get_args
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context
 from netkiln.ir import Array, Dim, Node, Shape
 from netkiln.ir.errors import ModelError, UnsupportedError
@@ -41,12 +41,12 @@ def _array(x: Node) -> Array:
 _DECODERS: dict[Any, Callable[[Node], Any]] = {
     Node: lambda x: x,
     Array: _array,
-    Ints: known.integers,
-    Shape: known.sizes,
-    Dim: lambda x: _only(known.sizes(x)),
-    int: lambda x: _only(known.integers(x)),
-    bool: lambda x: bool(_only(known.integers(x))),
-    float: lambda x: _only(known.floats(x)),
+    Ints: static.integers,
+    Shape: static.sizes,
+    Dim: lambda x: _only(static.sizes(x)),
+    int: lambda x: _only(static.integers(x)),
+    bool: lambda x: bool(_only(static.integers(x))),
+    float: lambda x: _only(static.floats(x)),
 }
 
 

@@ -1,6 +1,6 @@
 """Resampling the last axes."""
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.coreml.operators.registry import operator
 from netkiln.frontends.layers import sampling
 from netkiln.ir import Dim, Node, Shape
@@ -28,7 +28,7 @@ def resized(x: Node, counts: Shape, mode: str, grid: str) -> Node:
         n, scale = x.shape[axis], None
         if grid == "OFFSET_CORNERS":
             if not (isinstance(n, int) and isinstance(count, int)):
-                raise known.needs(build.sizes([n, count]), "this sampling mode needs fixed sizes")
+                raise static.needs(build.sizes([n, count]), "this sampling mode needs fixed sizes")
             scale = count / max(n - 1, 1)
         targets.append(ResizedAxis(axis, count, scale))
     rounding = "floor" if grid == "DEFAULT" else "round_prefer_ceil"
@@ -42,7 +42,7 @@ def scaled(x: Node, *scales: float) -> Shape:
     counts: list[Dim] = []
     for n, scale in zip(x.shape[-len(scales) :], scales, strict=True):
         if (count := sampling.scaled_size(n, scale)) is None:
-            raise known.needs(build.sizes([n]), f"a size scaled by {scale:g} must be fixed")
+            raise static.needs(build.sizes([n]), f"a size scaled by {scale:g} must be fixed")
         counts.append(count)
     return tuple(counts)
 

@@ -1,55 +1,7 @@
-"""The ONNX operators, by family. Importing a family registers it."""
+"""The ONNX operators, by family. Importing this package registers them all."""
 
-from netkiln.frontends.onnx.operators import (
-    activations,
-    attention,
-    blocks,
-    control,
-    elementwise,
-    fused,
-    indexing,
-    int8,
-    movement,
-    noise,
-    norms,
-    products,
-    qonnx,
-    recurrent,
-    reductions,
-    resize,
-    retired,
-    sampling,
-    selecting,
-    sequences,
-    signals,
-    sources,
-    tabular,
-    unpooling,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "activations",
-    "attention",
-    "blocks",
-    "control",
-    "elementwise",
-    "fused",
-    "indexing",
-    "int8",
-    "movement",
-    "noise",
-    "norms",
-    "products",
-    "qonnx",
-    "recurrent",
-    "reductions",
-    "resize",
-    "retired",
-    "sampling",
-    "selecting",
-    "sequences",
-    "signals",
-    "sources",
-    "tabular",
-    "unpooling",
-]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context
 from netkiln.frontends.layers.rearranging import extend, stack, take, unsqueeze
 from netkiln.frontends.onnx.operators import products
@@ -232,7 +232,7 @@ def rotary_embedding(
     """One number in `places` is that of the first token."""
     _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     width = 2 * cosines.shape[-1]
-    (count,) = [num_heads] if num_heads else known.integers(build.sizes([x.shape[-1] // width]))
+    (count,) = [num_heads] if num_heads else static.integers([x.shape[-1] // width])
     heads = _heads(x, count)
     if places.rank < 2:
         places = add(reshape(places, (1, 1)), Iota(heads.shape[2])())

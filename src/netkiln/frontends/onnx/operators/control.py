@@ -9,15 +9,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context, size_condition
-from netkiln.frontends.known import ValueNeededError
 from netkiln.frontends.layers import control, rearranging
 from netkiln.frontends.layers.control import Block
 from netkiln.frontends.onnx import packing
-from netkiln.frontends.onnx.carrying import Carrier
+from netkiln.frontends.onnx.loop_state import LoopState
 from netkiln.frontends.onnx.registry import operator
 from netkiln.frontends.onnx.values import Subgraph, Value, parts, rebuilt, tensors
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Dim, Node, conditions, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.types import BOOL, INT64
@@ -55,7 +55,7 @@ def if_(
                 raise
             problem = f"its {'then' if truth else 'else'} branch cannot run ({error})"
         except ValueNeededError as error:
-            raise need if context.can_pin(need := known.needs(test)) else error from None
+            raise need if context.can_pin(need := static.needs(test)) else error from None
     if len(taken) == 2:
         outside = set(parts((*then_branch.reads, *else_branch.reads)))
         try:
@@ -64,7 +64,7 @@ def if_(
             problem = str(error)
         possible = [truth for truth in taken if size_condition(test, truth, problem)]
         if not possible:
-            raise known.needs(test, problem)
+            raise static.needs(test, problem)
         taken = {possible[0]: taken[possible[0]]}
         problem += ", so one build serves one branch"
     ((truth, (block, results)),) = taken.items()
@@ -130,21 +130,21 @@ def loop(*inputs: Value | None, body: Subgraph, context: Context) -> Sequence[Va
     trips: Dim = dims.LARGEST_SIZE
     counts = False
     if limit is not None and symbolic_value(limit) is not None:
-        trips, counts = dims.minimum(dims.maximum(known.sizes(limit)[0], 0), trips), True
+        trips, counts = dims.minimum(dims.maximum(static.sizes(limit)[0], 0), trips), True
 
     def step(number: Dim, current: Sequence[Value]) -> list[Value]:
         return body.call([build.sizes([number], ()), build.constant(True), *current])
 
     try:
-        carrier = Carrier(states, step, None if _is_endless(trips) else trips, context)
-        if not carrier.keeps_shapes and isinstance(trips, int) and 0 < trips <= _FEW_TRIPS:
+        carried = LoopState(states, step, None if _is_endless(trips) else trips, context)
+        if not carried.keeps_shapes and isinstance(trips, int) and 0 < trips <= _FEW_TRIPS:
             with suppress(ValueNeededError), context.block() as block:
                 results = _unrolled(limit, going, states, body, context)
                 block.outputs = parts(results)
             if block.outputs:
                 context.inline(block)
                 return results
-        return carrier.finish(_rolled(trips, None if counts else limit, going, carrier, context))
+        return carried.finish(_rolled(trips, None if counts else limit, going, carried, context))
     except UnsupportedError as error:
         try:
             return _unrolled(limit, going, states, body, context)
@@ -158,14 +158,14 @@ def _is_endless(trips: Dim) -> bool:
 
 
 def _rolled(
-    trips: Dim, limit: Node | None, going: Node | None, carrier: Carrier, context: Context
+    trips: Dim, limit: Node | None, going: Node | None, carried: LoopState, context: Context
 ) -> list[Node]:
     """`limit` is a number of trips that the data decides."""
-    true, states = build.constant(True), carrier.start()
+    true, states = build.constant(True), carried.start()
 
     def run(number: Dim, current: Sequence[Node]) -> Block:
         with context.block() as block:
-            block.outputs = carrier.step(number, current)
+            block.outputs = carried.step(number, current)
         return block
 
     def counted(number: Dim, current: list[Node]) -> Block:
@@ -210,8 +210,8 @@ def _unrolled(
     limit: Node | None, going: Node | None, states: list[Value], body: Subgraph, context: Context
 ) -> list[Value]:
     rows: list[list[Node]] = []
-    (trips,) = known.integers(dims.LARGEST_SIZE if limit is None else limit)
-    while len(rows) < trips and (going is None or any(known.values(going))):
+    (trips,) = static.integers(dims.LARGEST_SIZE if limit is None else limit)
+    while len(rows) < trips and (going is None or any(static.values(going))):
         if len(rows) == _MAX_UNROLLED:
             raise UnsupportedError(f"its shapes vary over more than {_MAX_UNROLLED} trips")
         test, *made = body.call([build.constant(len(rows), INT64), build.constant(True), *states])

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.layers import arithmetic, casts
 from netkiln.frontends.onnx.files import element_type
 from netkiln.frontends.onnx.registry import operator
@@ -110,8 +110,13 @@ def bit_cast(x: Node, *, to: int) -> Node:
 
 @operator("Dropout")
 def dropout(
-    x: Node, ratio: known.Known = 0.5, training_mode: known.Known = 0, *, seed: int = 0, opset: int
+    x: Node,
+    ratio: static.Static = 0.5,
+    training_mode: static.Static = 0,
+    *,
+    seed: int = 0,
+    opset: int,
 ) -> list[Node]:
-    if any(known.integers(training_mode)) and any(known.floats(ratio)):
+    if any(static.integers(training_mode)) and any(static.floats(ratio)):
         raise UnsupportedError("training mode is not supported")
     return [x, build.broadcast(build.constant(1, bool if opset >= 10 else x.dtype), x.shape)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.layers import arithmetic, rearranging
 from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Node
@@ -17,7 +17,7 @@ from netkiln.ops.shapes import expect
 @operator("Gather")
 def gather(x: Node, indices: Node, *, axis: int = 0) -> Node:
     if indices.rank == 0 and isinstance(indices.op, Constant | Sizes):
-        return rearranging.take(x, axis, *known.sizes(indices))
+        return rearranging.take(x, axis, *static.sizes(indices))
     return Gather(build.axis_of(x, axis))(x, indices)
 
 
@@ -27,7 +27,7 @@ def gather_elements(x: Node, indices: Node, *, axis: int = 0) -> Node:
 
 
 def _columns(indices: Node) -> list[Node]:
-    (count,) = known.integers(build.sizes([indices.shape[build.axis_of(indices, -1)]]))
+    (count,) = static.integers(build.sizes([indices.shape[build.axis_of(indices, -1)]]))
     return [rearranging.take(indices, -1, i) for i in range(count)]
 
 
@@ -85,7 +85,7 @@ def tensor_scatter(
 
 @operator("OneHot")
 def one_hot(indices: Node, depth: Node, values: Node, *, axis: int = -1, opset: int) -> Node:
-    (count,) = known.sizes(depth)
+    (count,) = static.sizes(depth)
     index = rearranging.unsqueeze(build.cast(indices, INT64), [axis])
     if opset >= 11:
         index = where(apply("lt", index, 0), build.add(index, count), index)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context, element
-from netkiln.frontends.known import Known
 from netkiln.frontends.layers import arithmetic, rearranging
 from netkiln.frontends.onnx.registry import operator
+from netkiln.frontends.static import Static
 from netkiln.ir import Dim, Node, conditions, dims
 from netkiln.ir.types import INT64
 from netkiln.ops import build
@@ -16,8 +16,8 @@ from netkiln.passes.fold import symbolic_value
 
 
 @operator("Reshape")
-def reshape(x: Node, shape: Known, *, allowzero: int = 0) -> Node:
-    given = known.sizes(shape)
+def reshape(x: Node, shape: Static, *, allowzero: int = 0) -> Node:
+    given = static.sizes(shape)
     problem = f"cannot reshape to {list(given)}"
     expect(given.count(-1) <= 1 and (bool(allowzero) or 0 not in given[x.rank :]), problem, x)
     sizes = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(given)]
@@ -35,9 +35,9 @@ def flatten(x: Node, *, axis: int = 1) -> Node:
 
 
 @operator("Squeeze")
-def squeeze(x: Node, axes: Known = (), *, context: Context) -> Node:
+def squeeze(x: Node, axes: Static = (), *, context: Context) -> Node:
     """Without `axes`, an open size stays, so it must not be 1: the rank cannot vary."""
-    if chosen := known.integers(axes):
+    if chosen := static.integers(axes):
         return rearranging.squeeze(x, chosen)
     ones = [axis for axis, dim in enumerate(x.shape) if dim == 1 or dims.bounds(dim) == (0, 1)]
     for dim in (dim for axis, dim in enumerate(x.shape) if axis not in ones):
@@ -48,8 +48,8 @@ def squeeze(x: Node, axes: Known = (), *, context: Context) -> Node:
 
 
 @operator("Unsqueeze")
-def unsqueeze(x: Node, axes: Known) -> Node:
-    return rearranging.unsqueeze(x, known.integers(axes))
+def unsqueeze(x: Node, axes: Static) -> Node:
+    return rearranging.unsqueeze(x, static.integers(axes))
 
 
 @operator("Transpose")
@@ -58,14 +58,14 @@ def transpose(x: Node, *, perm: tuple[int, ...] = ()) -> Node:
 
 
 @operator("Expand")
-def expand(x: Node, shape: Known) -> Node:
-    x, like = arithmetic.broadcastable(x, build.broadcast(build.constant(0), known.sizes(shape)))
+def expand(x: Node, shape: Static) -> Node:
+    x, like = arithmetic.broadcastable(x, build.broadcast(build.constant(0), static.sizes(shape)))
     return build.broadcast(x, broadcast_shapes(x.shape, like.shape))
 
 
 @operator("Tile")
-def tile(x: Node, repeats: Known) -> Node:
-    return build.repeat(x, known.sizes(repeats), each=False)
+def tile(x: Node, repeats: Static) -> Node:
+    return build.repeat(x, static.sizes(repeats), each=False)
 
 
 @operator("Concat")
@@ -76,9 +76,9 @@ def concat(*pieces: Node, axis: int) -> Node:
 
 @operator("Split")
 def split(
-    x: Node, split: Known = (), *, axis: int = 0, num_outputs: int = 0, outputs: int
+    x: Node, split: Static = (), *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> list[Node]:
-    whole, sizes = x.shape[build.axis_of(x, axis)], known.sizes(split)
+    whole, sizes = x.shape[build.axis_of(x, axis)], static.sizes(split)
     if not sizes:
         parts = num_outputs or outputs
         most = dims.ceil_div(whole, parts)
@@ -91,11 +91,17 @@ def split(
 
 @operator("Slice")
 def slice_(
-    x: Node, starts: Known, ends: Known, axes: Known = (), steps: Known = (), *, context: Context
+    x: Node,
+    starts: Static,
+    ends: Static,
+    axes: Static = (),
+    steps: Static = (),
+    *,
+    context: Context,
 ) -> Node:
     firsts, lasts = _limits(starts, context), _limits(ends, context)
-    chosen = known.integers(axes) or range(len(firsts))
-    strides = known.integers(steps) or (1,) * len(firsts)
+    chosen = static.integers(axes) or range(len(firsts))
+    strides = static.integers(steps) or (1,) * len(firsts)
     alike = len(firsts) == len(lasts) == len(chosen) == len(strides)
     expect(alike, "the starts, ends, axes and steps must have one length", x)
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
@@ -107,27 +113,27 @@ def slice_(
     return x
 
 
-def _limits(given: Known, context: Context) -> Sequence[Dim | Node]:
+def _limits(given: Static, context: Context) -> Sequence[Dim | Node]:
     """Each as a size, or as a scalar where data decides it."""
     if (
         not isinstance(given, Node)
         or symbolic_value(given) is not None
         or context.is_setting(given)
     ):
-        return known.sizes(given)
+        return static.sizes(given)
     size = given.type.size
-    (count,) = (1,) if dims.bounds(size) == (0, 1) else known.integers(build.sizes([size]))
+    (count,) = (1,) if dims.bounds(size) == (0, 1) else static.integers([size])
     flat = build.cast(build.reshape(given, (count,)), INT64)
     limits = (context.settle(element(flat, i)) for i in range(count))
-    return [x if symbolic_value(x) is None else known.sizes(x)[0] for x in limits]
+    return [x if symbolic_value(x) is None else static.sizes(x)[0] for x in limits]
 
 
 @operator("Pad")
 def pad(
-    x: Node, pads: Known, value: Node | float = 0, axes: Known = (), *, mode: str = "constant"
+    x: Node, pads: Static, value: Node | float = 0, axes: Static = (), *, mode: str = "constant"
 ) -> Node:
-    chosen = [build.axis_of(x, axis) for axis in known.integers(axes) or range(x.rank)]
-    amounts = known.sizes(pads)
+    chosen = [build.axis_of(x, axis) for axis in static.integers(axes) or range(x.rank)]
+    amounts = static.sizes(pads)
     expect(len(amounts) == 2 * len(chosen), "each axis needs two pads", x)
     before: list[Dim] = [0] * x.rank
     after = before.copy()

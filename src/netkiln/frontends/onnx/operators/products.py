@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TypeAlias
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.layers import arithmetic, windows
 from netkiln.frontends.layers.determinant import determinant
 from netkiln.frontends.layers.einsum import einsum
@@ -74,7 +74,7 @@ def window_of(
 
 
 def kernel_of(x: Node, w: Node, declared: Ints) -> Ints:
-    size = known.integers(build.sizes(w.shape[2:]))
+    size = static.integers(w.shape[2:])
     expect(x.rank == w.rank, "the input and the weights must have one rank", x, w)
     expect(declared in ((), size), f"the weights do not cover a window of {list(declared)}", w)
     return size

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.layers import arithmetic
 from netkiln.frontends.layers.quantizers import BIPOLAR, dequantize, levels_of, minifloat
 from netkiln.frontends.layers.windows import channels_first, channels_last
@@ -51,8 +51,8 @@ def _rounding(mode: str) -> Rounding:
     return _ROUNDINGS[mode.upper()]
 
 
-def _bits(width: known.Known) -> int:
-    widths = set(known.floats(width))
+def _bits(width: static.Static) -> int:
+    widths = set(static.floats(width))
     if len(widths) != 1:
         raise UnsupportedError("it takes one bit width")
     (bits,) = widths
@@ -78,7 +78,7 @@ def quant(
     rounding_mode: str = "ROUND",
 ) -> Node:
     x, scale, zero_point = _floats(x, scale, zero_point)
-    y, widths = div(x, scale), [_bits(n) for n in known.floats(bit_width)]
+    y, widths = div(x, scale), [_bits(n) for n in static.floats(bit_width)]
     y = y if is_all(zero_point, 0) and zero_point.rank <= y.rank else add(y, zero_point)
     if len(set(widths)) > 1:
         if signed and 1 in widths:
@@ -169,7 +169,7 @@ def multi_threshold(
     expect(
         thresholds.rank == 2 and x.rank > 0, "it takes a row of thresholds a channel", thresholds
     )
-    rows = np.reshape(known.floats(thresholds), dims.static(thresholds.shape))
+    rows = np.reshape(static.floats(thresholds), dims.static(thresholds.shape))
     table = np.sort(np.where(np.isnan(rows), np.inf, rows), 1).T
     table = table.astype(np.result_type(x.dtype, thresholds.dtype))
     layout = data_layout or ("NWC" if x.rank == 3 else "NC")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
-from netkiln.frontends import known
-from netkiln.frontends.known import Known
+from netkiln.frontends import static
 from netkiln.frontends.layers import arithmetic, rearranging
 from netkiln.frontends.onnx.registry import operator
+from netkiln.frontends.static import Static
 from netkiln.ir import Node
 from netkiln.ops import ArgReduce, Cumulative, TopK, build
 from netkiln.ops.shapes import replaced
@@ -36,9 +36,9 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 def _reducing(reduction: Reduction) -> Callable[..., Node]:
     def lower(
-        x: Node, axes: Known = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        x: Node, axes: Static = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Node:
-        given = known.integers(axes) or range(0 if noop_with_empty_axes else x.rank)
+        given = static.integers(axes) or range(0 if noop_with_empty_axes else x.rank)
         chosen = sorted({build.axis_of(x, axis) for axis in given})
         return rearranging.squeeze(reduction(x, chosen), () if keepdims else chosen)
 
@@ -59,7 +59,7 @@ def _arg_reducing(combine: Literal["min", "max"]) -> Callable[..., Node]:
 
 def _running(combine: Literal["add", "mul"]) -> Callable[..., Node]:
     def lower(x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
-        (along,) = (build.axis_of(x, given) for given in known.integers(axis))
+        (along,) = (build.axis_of(x, given) for given in static.integers(axis))
         y = build.flip(x, along) if reverse else x
         if exclusive:
             zeros = (0,) * x.rank
@@ -80,8 +80,8 @@ operator("CumProd")(_running("mul"))
 
 
 @operator("TopK")
-def top_k(x: Node, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Node]:
-    (count,) = known.sizes(k)
+def top_k(x: Node, k: Static, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Node]:
+    (count,) = static.sizes(k)
     indices = TopK(count, build.axis_of(x, axis), bool(largest))(x)
     return [rearranging.take_along(x, indices, axis), indices]
 

@@ -1,15 +1,15 @@
-"""Resize, and the retired Upsample."""
+"""Resize, and the deprecated Upsample."""
 
 import math
 from operator import truediv
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context
-from netkiln.frontends.known import Known
 from netkiln.frontends.layers.sampling import resize, scaled_size
 from netkiln.frontends.onnx.registry import operator
+from netkiln.frontends.static import Static
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.types import FLOAT32
 from netkiln.ops import build
@@ -26,12 +26,12 @@ def _scaled(x: Node, axis: int, scale: float, context: Context) -> Dim:
 
 
 def _ratio(new: Dim, old: Dim) -> float:
-    return 1 if new == old else truediv(*known.integers(build.sizes([new, old])))
+    return 1 if new == old else truediv(*static.integers([new, old]))
 
 
 @operator("Upsample")
-def upsample(x: Node, scales: Known, *, mode: str = "nearest", context: Context) -> Node:
-    factors = known.floats(scales)
+def upsample(x: Node, scales: Static, *, mode: str = "nearest", context: Context) -> Node:
+    factors = static.floats(scales)
     expect(len(factors) == x.rank, "each axis needs one scale", x)
     for axis, scale in enumerate(factors):
         rounding = "floor" if scale >= 1 else "ceil"
@@ -43,9 +43,9 @@ def upsample(x: Node, scales: Known, *, mode: str = "nearest", context: Context)
 @operator("Resize")
 def resize_(
     x: Node,
-    roi: Known = (),
-    scales: Known = (),
-    sizes: Known = (),
+    roi: Static = (),
+    scales: Static = (),
+    sizes: Static = (),
     *,
     antialias: int = 0,
     axes: tuple[int, ...] = (),
@@ -62,21 +62,21 @@ def resize_(
     if opset < 11:
         return upsample(x, scales=roi, mode=mode, context=context)
     chosen = [build.axis_of(x, axis) for axis in axes or range(x.rank)]
-    counts = known.sizes(sizes)
-    factors: tuple[float | None, ...] = (None,) * len(counts) or known.floats(scales)
+    counts = static.sizes(sizes)
+    factors: tuple[float | None, ...] = (None,) * len(counts) or static.floats(scales)
     expect(len(factors) == len(chosen), "each axis needs one scale or one size", x)
     if not counts:
-        pairs = zip(chosen, known.floats(scales), strict=True)
+        pairs = zip(chosen, static.floats(scales), strict=True)
         counts = tuple(_scaled(x, axis, scale, context) for axis, scale in pairs)
     elif keep_aspect_ratio_policy != "stretch":
-        old = known.integers(build.sizes([x.shape[axis] for axis in chosen]))
+        old = static.integers([x.shape[axis] for axis in chosen])
         pick = min if keep_aspect_ratio_policy == "not_larger" else max
-        scale = pick(new / n for new, n in zip(known.integers(sizes), old, strict=True))
+        scale = pick(new / n for new, n in zip(static.integers(sizes), old, strict=True))
         counts, factors = tuple(int(scale * n + 0.5) for n in old), (scale,) * len(old)
     elif antialias and mode != "nearest":
         factors = tuple(map(_ratio, counts, (x.shape[axis] for axis in chosen)))
     regions = [(0.0, 1.0)] * len(chosen)
-    if coordinate_transformation_mode == "tf_crop_and_resize" and (limits := known.floats(roi)):
+    if coordinate_transformation_mode == "tf_crop_and_resize" and (limits := static.floats(roi)):
         expect(len(limits) == 2 * len(chosen), "each axis needs two limits of its region", x)
         regions = list(zip(limits, limits[len(chosen) :], strict=False))
     op = Resize(

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context
 from netkiln.frontends.layers import control, sampling
 from netkiln.frontends.layers.arithmetic import floating, narrowed
@@ -50,8 +50,8 @@ def grid_sample(
 
 
 @operator("AffineGrid")
-def affine_grid(theta: Node, size: known.Known, *, align_corners: int = 0) -> Node:
-    batch, _, *space = known.sizes(size)
+def affine_grid(theta: Node, size: static.Static, *, align_corners: int = 0) -> Node:
+    batch, _, *space = static.sizes(size)
     expect(theta.rank == 3 and len(space) in (2, 3), "it takes a matrix for each image", theta)
     matrices, shape = floating(reshape(theta, (batch, len(space), len(space) + 1))), tuple(space)
     units = []
@@ -88,7 +88,7 @@ def deform_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
-    window = window_of(x, known.integers(build.sizes(w.shape[2:])), strides, dilations, pads, "")
+    window = window_of(x, static.integers(w.shape[2:]), strides, dilations, pads, "")
     (batch, channels, *space), taps = x.shape, prod(window.size)
     out, images = window.positions(x.shape[2:]), batch * offset_group
     offset = reshape(offset, (images, taps, len(space), *out))

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context
 from netkiln.frontends.layers import rearranging
 from netkiln.frontends.onnx import packing
@@ -38,7 +38,7 @@ def _is_listed(sequence: Tensors, position: Node) -> bool:
 
 
 def _position(position: Node, count: int, last: int) -> int:
-    (index,) = known.integers(position)
+    (index,) = static.integers(position)
     if not -count <= index <= last:
         raise ModelError(f"a sequence of {count} has no position {index}")
     return index + count * (index < 0)
@@ -58,7 +58,7 @@ def _spliced(sequence: AnySequence, position: Node, new: list[Node], context: Co
         return Tensors((*items[:index], *new, *items[index + gone :]))
     data, count = packing.as_rows(sequence, context).data, packing.length(sequence)
     if symbolic_value(position) is not None:
-        place = rearranging.from_end(known.sizes(position)[0], count)
+        place = rearranging.from_end(static.sizes(position)[0], count)
     else:
         place = context.measure(_from_end(position, count), count)
     before, after = (0, place), (place + gone, count - place - gone)
@@ -94,7 +94,7 @@ def at(sequence: Value, position: Value, *, context: Context) -> Node:
         return Gather(axis)(data, build.add(Iota(width)(), start))
     data = packing.as_rows(sequence, context).data
     if symbolic_value(index) is not None:
-        return rearranging.take(data, 0, *known.sizes(index))
+        return rearranging.take(data, 0, *static.sizes(index))
     return Gather(0)(data, build.reshape(index, ()))
 
 
@@ -136,7 +136,7 @@ def split(
 ) -> Value:
     axis, whole = build.axis_of(x, axis), x.shape[axis]
     if split is None or not split.rank:
-        (most,) = known.sizes(1 if split is None else split)
+        (most,) = static.sizes(1 if split is None else split)
         context.require(conditions.at_most(1, most, "a piece cannot be empty"))
         dropped = [axis] if split is None and not keepdims else []
         if isinstance(whole, int) and isinstance(most, int):
@@ -154,7 +154,7 @@ def split(
         total = context.measure(build.reduce("add", split, [0]), whole)
         context.require(conditions.equal(total, whole, "the pieces must make up the input"))
         return Pieces(x, build.cast(split, INT64), axis)
-    counts = known.sizes(split)
+    counts = static.sizes(split)
     context.require(
         conditions.equal(dims.total(counts), whole, "the pieces must make up the input")
     )

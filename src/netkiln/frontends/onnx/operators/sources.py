@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.context import Context
 from netkiln.frontends.layers.arithmetic import widened
 from netkiln.frontends.onnx.files import element_type
@@ -37,7 +37,7 @@ def constant(
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Node, *, value: Array | None = None) -> Node:
     fill = build.constant(np.float32(0) if value is None else value.reshape(()))
-    return build.broadcast(fill, known.sizes(shape))
+    return build.broadcast(fill, static.sizes(shape))
 
 
 @operator("Shape")
@@ -53,8 +53,8 @@ def size(x: Node) -> Node:
 @operator("Range")
 def range_(start: Node, limit: Node, delta: Node, *, stash_type: int = 1, context: Context) -> Node:
     try:
-        (first,), (last,), (step,) = map(known.values, (start, limit, delta))
-    except known.ValueNeededError as error:
+        (first,), (last,), (step,) = map(static.values, (start, limit, delta))
+    except static.ValueNeededError as error:
         if error.operand is not None and context.is_setting(error.operand):
             raise
         return _range_of_data(start, limit, delta, context)
@@ -63,7 +63,11 @@ def range_(start: Node, limit: Node, delta: Node, *, stash_type: int = 1, contex
     if is_float(start.dtype) and dims.is_static([first, last, step]):
         count = math.ceil((last - first) / step)
     else:
-        (first,), (last,), (step,) = known.sizes(start), known.sizes(limit), known.integers(delta)
+        (first,), (last,), (step,) = (
+            static.sizes(start),
+            static.sizes(limit),
+            static.integers(delta),
+        )
         count = dims.ceil_div(last - first if step > 0 else first - last, abs(step))
     narrow = is_float(start.dtype) and start.dtype.itemsize < 4
     y = build.cast(Iota(dims.maximum(count, 0))(), FLOAT32 if narrow else start.dtype)

@@ -3,11 +3,11 @@
 from functools import reduce
 from math import prod
 
-from netkiln.frontends import known
-from netkiln.frontends.known import Known
+from netkiln.frontends import static
 from netkiln.frontends.layers import windows
 from netkiln.frontends.onnx.operators.products import Ints, window_of
 from netkiln.frontends.onnx.registry import operator
+from netkiln.frontends.static import Static
 from netkiln.ir import Node, dims
 from netkiln.ops import Scatter, build
 from netkiln.ops.build import reshape
@@ -17,14 +17,14 @@ from netkiln.ops.build import reshape
 def max_unpool(
     x: Node,
     indices: Node,
-    shape: Known = (),
+    shape: Static = (),
     *,
     kernel_shape: Ints,
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
     window = window_of(x, kernel_shape, strides, (), pads, "")
-    whole = known.sizes(shape) or (*x.shape[:2], *windows.transposed_space(window, x.shape[2:]))
+    whole = static.sizes(shape) or (*x.shape[:2], *windows.transposed_space(window, x.shape[2:]))
     blank = build.broadcast(build.like(0, x), (dims.product(whole),))
     return reshape(Scatter(0)(blank, x, indices), whole)
 
@@ -32,14 +32,14 @@ def max_unpool(
 @operator("Col2Im")
 def col2im(
     x: Node,
-    image_shape: Known,
-    block_shape: Known,
+    image_shape: Static,
+    block_shape: Static,
     *,
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
-    size, space = known.integers(block_shape), known.sizes(image_shape)
+    size, space = static.integers(block_shape), static.sizes(image_shape)
     lead = (x.shape[0], x.shape[1] // prod(size))
     zero = build.like(0, x)
     window = window_of(build.broadcast(zero, (*lead, *space)), size, strides, dilations, pads, "")

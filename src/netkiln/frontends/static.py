@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from netkiln.ir import Node, Shape, TensorType, dims, walk
+from netkiln.ir import Dim, Node, Shape, TensorType, dims, walk
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.features import PLAIN
 from netkiln.ir.types import INT32, is_float
@@ -11,7 +11,7 @@ from netkiln.ops import Cast, Constant, Input, Sizes, build
 from netkiln.passes.fold import as_shape
 
 #: Formats give the same thing as a tensor in one version and as an attribute in another.
-Known: TypeAlias = Node | Sequence[float] | float
+Static: TypeAlias = Node | Sequence[Dim | float] | float
 
 
 class ValueNeededError(UnsupportedError):
@@ -52,7 +52,7 @@ def needs(x: Node, problem: str = "a shape or an axis must be known") -> ValueNe
     return ValueNeededError(f"{problem}, but depends on {cause}", inputs, sizes, x)
 
 
-def values(x: Known) -> list[Any]:
+def values(x: Static) -> list[Any]:
     """The elements, as numbers or expressions over the open sizes."""
     if not isinstance(x, Node):
         return list(x) if isinstance(x, Sequence) else [x]
@@ -66,26 +66,26 @@ def values(x: Known) -> list[Any]:
     raise needs(x)
 
 
-def sizes(x: Known) -> Shape:
+def sizes(x: Static) -> Shape:
     found = values(x)
     if any(isinstance(n, float) and not n.is_integer() for n in found):
         raise ModelError(f"expected integers, not {found}")
     return tuple(int(n) if isinstance(n, float | bool) else n for n in found)
 
 
-def integers(x: Known) -> tuple[int, ...]:
+def integers(x: Static) -> tuple[int, ...]:
     if not dims.is_static(found := sizes(x)):
         raise _open(x)
     return dims.static(found)
 
 
-def floats(x: Known) -> tuple[float, ...]:
+def floats(x: Static) -> tuple[float, ...]:
     if not dims.is_static(found := values(x)):
         raise _open(x)
     return tuple(map(float, found))
 
 
-def _open(x: Known) -> ValueNeededError:
+def _open(x: Static) -> ValueNeededError:
     what = repr(x.name) if isinstance(x, Node) and x.name else "an operand"
     error = needs(x if isinstance(x, Node) else build.sizes(values(x)), f"{what} must be fixed")
     error.operand = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from netkiln.frontends import known
+from netkiln.frontends import static
 from netkiln.frontends.layers import activations, norms
 from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.frontends.onnx.files import element_type
@@ -61,7 +61,7 @@ def constant_fill(
     shape: Sequence[int] = (),
     value: float = 0,
 ) -> Node:
-    given = shape if x is None else known.sizes(x) if input_as_shape else x.shape
+    given = shape if x is None else static.sizes(x) if input_as_shape else x.shape
     return build.broadcast(build.constant(value, element_type(dtype)), (*given, *extra_shape))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from netkiln.frontends.context import Context
 from netkiln.frontends.coreml.operators.elementwise import cast
 from netkiln.frontends.coreml.operators.registry import operator
-from netkiln.frontends.layers import selecting
+from netkiln.frontends.layers import data_dependent
 from netkiln.frontends.layers.rearranging import extend, stack, take, unsqueeze
 from netkiln.ir import Dim, Node, dims
 from netkiln.ir.types import INT64
@@ -16,8 +16,8 @@ from netkiln.ops.shapes import expect
 
 @operator
 def non_zero(x: Node, context: Context) -> Node:
-    found = selecting.true_positions(cast(x, "bool"), context.measure)
-    return stack(selecting.coordinates(found, x.shape), 1)
+    found = data_dependent.true_positions(cast(x, "bool"), context.measure)
+    return stack(data_dependent.coordinates(found, x.shape), 1)
 
 
 @operator
@@ -46,7 +46,7 @@ def non_maximum_suppression(
     x, y, width, height = (unsqueeze(take(boxes, 2, i), [1]) for i in range(4))
     pairs = (x, width), (y, height)
     corners = [side(middle, mul(span, 0.5)) for side in (sub, add) for middle, span in pairs]
-    kept = selecting.suppress_overlaps(
+    kept = data_dependent.suppress_overlaps(
         corners,
         build.broadcast(best, live.shape),
         live,

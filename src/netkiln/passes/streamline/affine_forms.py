@@ -12,7 +12,7 @@ from netkiln.ir import Array, DType, Node, Range
 from netkiln.ir.types import BOOL, FLOAT32, INT32
 from netkiln.ops import Cast, Map, Requantize, build
 from netkiln.ops.quantized import MULTIPLIER_BITS, SUM_BITS, narrowest
-from netkiln.passes import spread
+from netkiln.passes import broadcasting
 from netkiln.passes.patterns import is_guard
 from netkiln.passes.streamline.chains import Chain, Item, Step
 
@@ -40,7 +40,7 @@ def fits(x: Node) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Line:
+class Affine:
     """`clip(Σ gain * term + offset, low, high)`. The arrays broadcast against the terms."""
 
     gains: Mapping[Node, Array]
@@ -49,11 +49,11 @@ class Line:
     high: Array = field(default_factory=lambda: np.array(np.inf))
 
     @staticmethod
-    def of(x: Node) -> Line | None:
-        """None too if `x` adds a guard to an offset: a line would sum the two, and lose it."""
+    def of(x: Node) -> Affine | None:
+        """None too if `x` adds a guard to an offset: one form would sum the two, and lose it."""
         if (chain := Chain.of(x)) is None:
             return None
-        found = lines(chain)
+        found = affine_forms(chain)
         for item in chain.items:
             if isinstance(item, Step) and item.op == Map("add"):
                 a, b = (found[i] for i in item.operands)
@@ -66,7 +66,7 @@ class Line:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
     @property
-    def extent(self) -> Array:
+    def magnitude(self) -> Array:
         """A bound on the magnitude of the sum, and of every part of it."""
         return np.asarray(sum(abs(g) * reach(x) for x, g in self.gains.items()) + abs(self.offset))
 
@@ -77,32 +77,34 @@ class Line:
         least, most = (sum(pick(*end) for end in ends) for pick in (np.minimum, np.maximum))
         return np.asarray(least + self.offset), np.asarray(most + self.offset)
 
-    def times(self, factor: Array) -> Line | None:
+    def times(self, factor: Array) -> Affine | None:
         if not np.isfinite(factor).all():
             return None
         with np.errstate(invalid="ignore"):
             a, b = self.low * factor, self.high * factor
         low = np.where(factor == 0, -np.inf, np.minimum(a, b))
         high = np.where(factor == 0, np.inf, np.maximum(a, b))
-        return Line({x: g * factor for x, g in self.gains.items()}, self.offset * factor, low, high)
+        return Affine(
+            {x: g * factor for x, g in self.gains.items()}, self.offset * factor, low, high
+        )
 
-    def plus(self, other: Line) -> Line | None:
+    def plus(self, other: Affine) -> Affine | None:
         a, b = (self, other) if self.gains else (other, self)
         if b.is_clamped or (a.is_clamped and b.gains) or not np.isfinite(b.offset).all():
             return None
         gains = {x: a.gains.get(x, 0) + b.gains.get(x, 0) for x in {**a.gains, **b.gains}}
         moved = (np.asarray(part + b.offset) for part in (a.offset, a.low, a.high))
-        return Line({x: np.asarray(g) for x, g in gains.items()}, *moved)
+        return Affine({x: np.asarray(g) for x, g in gains.items()}, *moved)
 
-    def rounded(self) -> Line | None:
-        """The nearest integers, if the line is never far from them."""
+    def rounded(self) -> Affine | None:
+        """The nearest integers, if the form is never far from them."""
         gains = {x: np.rint(g) for x, g in self.gains.items()}
-        slack = Line({x: g - gains[x] for x, g in self.gains.items()}, self.offset % 1)
+        slack = Affine({x: g - gains[x] for x, g in self.gains.items()}, self.offset % 1)
         slack = replace(slack, offset=np.minimum(slack.offset, 1 - slack.offset))
         parts = map(np.rint, (self.offset, self.low, self.high))
-        return Line(gains, *parts) if (slack.extent < 0.25).all() else None
+        return Affine(gains, *parts) if (slack.magnitude < 0.25).all() else None
 
-    def summed(self) -> Line | None:
+    def summed(self) -> Affine | None:
         """One term, the sum of the terms times small integers, if the gains allow that."""
         if len(self.gains) == 1:
             return self
@@ -116,11 +118,13 @@ class Line:
             if not x.range.within(Range.of_type(INT32)):
                 return None
             wide = build.cast(x, INT32)
-            parts.append(wide if (factor == 1).all() else build.mul(wide, spread.compact(factor)))
+            parts.append(
+                wide if (factor == 1).all() else build.mul(wide, broadcasting.compact(factor))
+            )
         total = reduce(build.add, parts)
         return replace(self, gains={total: unit}) if fits(total) else None
 
-    def unclamped(self) -> Line | None:
+    def unclamped(self) -> Affine | None:
         """The same without a clamp, if that can be done to the integers: a ReLU of levels."""
         if not self.is_clamped:
             return self
@@ -131,7 +135,7 @@ class Line:
             return None
         ends = ((self.low - self.offset) / gain, (self.high - self.offset) / gain)
         low, high = (
-            whole(spread.compact(np.clip(pick(*ends), x.range.low, x.range.high)))
+            whole(broadcasting.compact(np.clip(pick(*ends), x.range.low, x.range.high)))
             for pick in (np.minimum, np.maximum)
         )
         if low is None or high is None or low.size > 1 or high.size > 1:
@@ -142,42 +146,42 @@ class Line:
                 return None
             one, zero = build.constant([[1]], np.int64), build.constant([0], np.int64)
             x = Requantize(levels, narrowest(levels))(x, one, zero, zero)
-        return Line({x: gain}, self.offset)
+        return Affine({x: gain}, self.offset)
 
-    def single(self) -> Line | None:
+    def single(self) -> Affine | None:
         """The same with one term and no clamp, if both can be done to the integers."""
-        line = self.unclamped()
-        return line and line.summed()
+        form = self.unclamped()
+        return form and form.summed()
 
     def node(self, dtype: DType) -> Node:
-        """An unclamped line in floating point. A whole zero point is taken off before scaling."""
+        """An unclamped form in floating point. A whole zero point is taken off before scaling."""
         wide = dtype if dtype.itemsize >= 4 else FLOAT32
         offset, parts = self.offset, []
         for x, gain in self.gains.items():
             value = build.cast(x, wide)
             if offset.any() and gain.all() and (shift := whole(offset / gain)) is not None:
-                value, offset = build.add(value, spread.compact(shift)), np.zeros(())
-            parts.append(build.mul(value, spread.compact(gain)))
+                value, offset = build.add(value, broadcasting.compact(shift)), np.zeros(())
+            parts.append(build.mul(value, broadcasting.compact(gain)))
         total = reduce(build.add, parts)
         return build.cast(
-            build.add(total, spread.compact(offset)) if offset.any() else total, dtype
+            build.add(total, broadcasting.compact(offset)) if offset.any() else total, dtype
         )
 
     def fixed_point(self, centre: float = 0) -> tuple[Array, Array, Array] | None:
-        """A requantise's multipliers, bias and shift, for a line that varies along its last axis.
+        """A requantise's multipliers, bias and shift, for a form that varies along its last axis.
 
-        They are exact if they can be, and else nearest where the line's value is `centre`.
+        They are exact if they can be, and else nearest where the form's value is `centre`.
         """
-        offset, extent, *rows = (
+        offset, magnitude, *rows = (
             part.reshape(-1)
-            for part in np.broadcast_arrays(self.offset, self.extent, *self.gains.values())
+            for part in np.broadcast_arrays(self.offset, self.magnitude, *self.gains.values())
         )
         gains = np.array(rows)
-        if not np.isfinite(extent).all():
+        if not np.isfinite(magnitude).all():
             return None
         largest = abs(gains).max(0)
         room = np.where(largest > 0, MULTIPLIER_BITS - np.frexp(largest)[1], SUM_BITS)
-        shift = np.minimum(room, SUM_BITS - 1 - np.frexp(np.maximum(extent, 0.5))[1]).astype(int)
+        shift = np.minimum(room, SUM_BITS - 1 - np.frexp(np.maximum(magnitude, 0.5))[1]).astype(int)
         shift -= np.rint(np.ldexp(largest, shift)) >= 1 << MULTIPLIER_BITS
         if shift.min() < 0:
             return None
@@ -195,9 +199,9 @@ class Line:
         return table[:-2], table[-2], table[-1]
 
 
-def total(parts: Iterable[Line]) -> Line:
-    """The sum of unclamped lines."""
-    result = Line({})
+def total(parts: Iterable[Affine]) -> Affine:
+    """The sum of unclamped affine forms."""
+    result = Affine({})
     for part in parts:
         both = result.plus(part)
         assert both is not None
@@ -205,26 +209,26 @@ def total(parts: Iterable[Line]) -> Line:
     return result
 
 
-def lines(chain: Chain) -> list[Line | None]:
-    """Each item of `chain` as a line, if it is one."""
-    found: list[Line | None] = []
+def affine_forms(chain: Chain) -> list[Affine | None]:
+    """Each item of `chain` as an affine form, if it is one."""
+    found: list[Affine | None] = []
     for item in chain.items:
-        found.append(line_of(item, found))
+        found.append(form_of(item, found))
     return found
 
 
-def line_of(item: Item, earlier: Sequence[Line | None]) -> Line | None:
-    """An item as a line, given the items before it as lines."""
+def form_of(item: Item, earlier: Sequence[Affine | None]) -> Affine | None:
+    """An item as an affine form, given the items before it as affine forms."""
     if isinstance(item, Node):
-        return Line({item: np.ones(())})
+        return Affine({item: np.ones(())})
     if not isinstance(item, Step):
-        return Line({}, item.astype(np.float64))
-    operands = [line for i in item.operands if (line := earlier[i])]
+        return Affine({}, item.astype(np.float64))
+    operands = [form for i in item.operands if (form := earlier[i])]
     known = len(operands) == len(item.operands) and item.dtype != BOOL
     return _stepped(item, *operands) if known else None
 
 
-def _stepped(step: Step, a: Line, *others: Line) -> Line | None:
+def _stepped(step: Step, a: Affine, *others: Affine) -> Affine | None:
     b = others[0] if others else a
     match step.op:
         case Cast():
@@ -246,11 +250,11 @@ def _stepped(step: Step, a: Line, *others: Line) -> Line | None:
                 return None
             size = abs(b.offset)
             gains = {x: g / size for x, g in parts.gains.items()}
-            return Line(gains, parts.offset / size, parts.low / size, parts.high / size)
+            return Affine(gains, parts.offset / size, parts.low / size, parts.high / size)
         case Map("mul" | "min" | "max" as function) if bool(a.gains) != bool(b.gains):
-            line, value = (a, b.offset) if a.gains else (b, a.offset)
+            form, value = (a, b.offset) if a.gains else (b, a.offset)
             if function == "mul":
-                return line.times(value)
+                return form.times(value)
             pick = np.minimum if function == "min" else np.maximum
-            return replace(line, low=pick(line.low, value), high=pick(line.high, value))
+            return replace(form, low=pick(form.low, value), high=pick(form.high, value))
     return None

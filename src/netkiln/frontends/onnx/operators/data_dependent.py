@@ -1,7 +1,7 @@
 """Operators whose results have sizes that the data decides."""
 
 from netkiln.frontends.context import Context
-from netkiln.frontends.layers import selecting
+from netkiln.frontends.layers import data_dependent
 from netkiln.frontends.layers.rearranging import stack, take, with_size
 from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Node, dims
@@ -13,7 +13,9 @@ from netkiln.ops.shapes import expect
 
 @operator("NonZero")
 def non_zero(x: Node, *, context: Context) -> Node:
-    found = stack(selecting.coordinates(selecting.true_positions(x, context.measure), x.shape), 0)
+    found = stack(
+        data_dependent.coordinates(data_dependent.true_positions(x, context.measure), x.shape), 0
+    )
     return found if x.rank else build.narrow(found, 0, 0, 0)
 
 
@@ -26,7 +28,7 @@ def compress(x: Node, condition: Node, *, axis: int | None = None, context: Cont
     x, axis = _flat_unless(x, axis)
     expect(condition.rank == 1, "the condition must be a vector", condition)
     condition = build.narrow(condition, 0, 0, dims.minimum(condition.shape[0], x.shape[axis]))
-    return Gather(axis)(x, selecting.true_positions(condition, context.measure))
+    return Gather(axis)(x, data_dependent.true_positions(condition, context.measure))
 
 
 @operator("Unique")
@@ -34,7 +36,7 @@ def unique(x: Node, *, axis: int | None = None, sorted: int = 1, context: Contex
     x, axis = _flat_unless(x, axis)
     rows = build.move_axis(x, axis, 0)
     rows = reshape(rows, (rows.shape[0], dims.product(rows.shape[1:])))
-    found = selecting.distinct_rows(rows, bool(sorted), context.measure)
+    found = data_dependent.distinct_rows(rows, bool(sorted), context.measure)
     return [Gather(axis)(x, found.firsts), *found]
 
 
@@ -67,4 +69,4 @@ def non_max_suppression(
         reshape(most or build.constant(0, INT64), ()),
         reshape(overlap or build.like(0, boxes), ()),
     )
-    return selecting.suppress_overlaps(corners, scores, live, most, overlap, context.measure)
+    return data_dependent.suppress_overlaps(corners, scores, live, most, overlap, context.measure)

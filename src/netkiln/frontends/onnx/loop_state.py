@@ -84,7 +84,7 @@ class _Trial:
                 raise UnsupportedError("a tensor is broadcast to another shape on the first trip")
 
 
-class Carrier:
+class LoopState:
     """`start` and `step` make a loop over tensors of fixed shape; `finish` reads its results."""
 
     def __init__(

@@ -30,7 +30,7 @@ _MONOTONE = (
 _AT_CORNERS = frozenset(_MONOTONE.split())
 
 
-class Stairs(NamedTuple):
+class StepFunction(NamedTuple):
     """Runs of one level, ordered by channel and then by the integer at which each starts."""
 
     channel: Array
@@ -38,7 +38,7 @@ class Stairs(NamedTuple):
     level: Array
 
 
-def search(chain: Chain, levels: Levels, declared: Range) -> Stairs | None:
+def search(chain: Chain, levels: Levels, declared: Range) -> StepFunction | None:
     """For a chain of one term that varies along its last axis. None if the runs are too many."""
     (x,) = chain.terms
     count = x.shape[-1] if chain.axes else 1
@@ -66,11 +66,11 @@ def search(chain: Chain, levels: Levels, declared: Range) -> Stairs | None:
     return joined(channel[order], start[order], level[order])
 
 
-def joined(channel: Array, start: Array, level: Array) -> Stairs:
+def joined(channel: Array, start: Array, level: Array) -> StepFunction:
     """Ordered runs, with neighbours of one level made one."""
     level = level.astype(INT64)
     new = np.r_[True, (np.diff(channel) != 0) | (np.diff(level) != 0)]
-    return Stairs(channel[new], start[new], level[new])
+    return StepFunction(channel[new], start[new], level[new])
 
 
 def _at(constant: Array, channel: Array) -> Array:
@@ -118,9 +118,9 @@ def _stepped(step: Step, operands: list[_Interval]) -> _Interval:
     return (np.where(unknown, np.nan, low), high) if unknown.any() else (low, high)
 
 
-def as_node(x: Node, stairs: Stairs, declared: Range) -> Node | None:
+def as_node(x: Node, runs: StepFunction, declared: Range) -> Node | None:
     """Thresholds on `x` if each channel is monotone, and else a look-up in a table."""
-    channel, start, level = stairs
+    channel, start, level = runs
     levels = Range(int(level.min()), int(level.max()))
     if declared.bipolar or levels.low == levels.high:
         levels = declared
@@ -131,10 +131,10 @@ def as_node(x: Node, stairs: Stairs, declared: Range) -> Node | None:
         np.bincount(channel[way], minlength=count) > 0 for way in (change > 0, change < 0)
     )
     if not (rises & falls).any():
-        return _thresholds(x, stairs, falls, levels)
+        return _thresholds(x, runs, falls, levels)
     if x.range.bits > 8:
-        runs = Range(0, int(run.max()))
-        numbered = _thresholds(x, Stairs(channel, start, run), np.zeros(count, BOOL), runs)
+        numbers = Range(0, int(run.max()))
+        numbered = _thresholds(x, StepFunction(channel, start, run), np.zeros(count, BOOL), numbers)
         if numbered is None:
             return None
         x, start = numbered, run
@@ -147,8 +147,8 @@ def as_node(x: Node, stairs: Stairs, declared: Range) -> Node | None:
     return Gather(0)(build.constant(level[entry - 1], narrowest(levels)), index)
 
 
-def _thresholds(x: Node, stairs: Stairs, falling: Array, levels: Range) -> Node | None:
-    channel, start, level = stairs
+def _thresholds(x: Node, runs: StepFunction, falling: Array, levels: Range) -> Node | None:
+    channel, start, level = runs
     op, count = Threshold(levels, narrowest(levels)), len(falling)
     if not 0 < op.steps * count <= _MAX_TABLE:
         return None

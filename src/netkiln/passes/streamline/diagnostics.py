@@ -8,7 +8,7 @@ from netkiln.ops import Cast, Concat, Conv, Gather, Map, MatMul, Mean, Pad, Pool
 from netkiln.ops.quantized import scales_at_run_time
 from netkiln.passes.streamline.chains import Chain
 from netkiln.passes.streamline.operands import NotIntegerError
-from netkiln.passes.streamline.products import product_line
+from netkiln.passes.streamline.products import product_form
 from netkiln.passes.streamline.quantizers import is_quantizer
 
 _DYNAMIC = "dynamic quantisation leaves it so. Run `netkiln quantize` on the float model instead"
@@ -30,7 +30,7 @@ def _reasons(graph: Graph, static: bool) -> Iterator[tuple[Node, str]]:
     for node in graph.nodes:
         if isinstance(node.op, Conv | MatMul) and is_float(node.dtype):
             try:
-                product_line(node)
+                product_form(node)
             except NotIntegerError as error:
                 yield node, str(error) if static else _DYNAMIC
         if static and is_quantizer(node) and node.inputs[0] in inner:

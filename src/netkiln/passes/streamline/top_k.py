@@ -5,9 +5,9 @@ import numpy as np
 from netkiln.ir import Array, Node, Range, Shared
 from netkiln.ir.types import INT32, is_float
 from netkiln.ops import ArgReduce, Softmax, TopK, build
-from netkiln.passes import spread
-from netkiln.passes.streamline.chains import credited
-from netkiln.passes.streamline.lines import Line, fits, whole
+from netkiln.passes import broadcasting
+from netkiln.passes.streamline.affine_forms import Affine, fits, whole
+from netkiln.passes.streamline.chains import with_sources
 
 #: Unlike gains are rounded to integers only if that leaves the largest as fine as this.
 _LEAST_FACTOR = 1 << 16
@@ -16,13 +16,13 @@ _LEAST_FACTOR = 1 << 16
 def rank_levels(node: Node, shared: Shared) -> Node | None:
     if not isinstance(node.op, TopK | ArgReduce) or not is_float(node.inputs[0].dtype):
         return None
-    line = Line.of(node.inputs[0]) if node.inputs[0].dtype.itemsize >= 4 else None
-    if (line := line and line.single()) is None:
+    form = Affine.of(node.inputs[0]) if node.inputs[0].dtype.itemsize >= 4 else None
+    if (form := form and form.single()) is None:
         return None
-    ((x, gain),) = line.gains.items()
-    if not gain.any() or (numbers := _integers(line, gain)) is None:
+    ((x, gain),) = form.gains.items()
+    if not gain.any() or (numbers := _integers(form, gain)) is None:
         return None
-    factor, bias = map(spread.compact, numbers)
+    factor, bias = map(broadcasting.compact, numbers)
     if (factor != 1).any() or bias.size > 1:
         if not x.range.within(Range.of_type(INT32)):
             return None
@@ -31,32 +31,32 @@ def rank_levels(node: Node, shared: Shared) -> Node | None:
         x = build.add(x, bias) if bias.size > 1 and fits(x) else x
         if not fits(x):
             return None
-    return credited(node.op(x), node.sources)
+    return with_sources(node.op(x), node.sources)
 
 
 def best_before_softmax(node: Node, shared: Shared) -> Node | None:
     """Only the best class: further down, probabilities may all round to zero, and so tie."""
     match node:
         case Node(TopK(1, axis, True) | ArgReduce("max", axis), [Node(Softmax() as softmax, [x])]):
-            return node.op(x) if softmax.axis == axis and Line.of(x) else None
+            return node.op(x) if softmax.axis == axis and Affine.of(x) else None
     return None
 
 
-def _integers(line: Line, gain: Array) -> tuple[Array, Array] | None:
+def _integers(form: Affine, gain: Array) -> tuple[Array, Array] | None:
     """A factor and a bias. With gains in whole ratios, only the order of the offsets' fractions
     matters, and they are exact."""
     limit, unit = 2.0**30, abs(gain[gain != 0]).min()
     if (factor := whole(gain / unit)) is not None:
-        exact = whole(line.offset / unit)
-        offset = np.round(line.offset / unit, 9) if exact is None else exact
+        exact = whole(form.offset / unit)
+        offset = np.round(form.offset / unit, 9) if exact is None else exact
         fractions, ranks = np.unique(np.round(offset % 1, 9), return_inverse=True)
         count = len(fractions)
-        if (line.extent.max() / unit + 1) * count < limit:
+        if (form.magnitude.max() / unit + 1) * count < limit:
             return factor * count, np.floor(offset) * count + ranks.reshape(offset.shape)
-    unit = np.ldexp(1.0, np.frexp(line.extent.max())[1]) / limit
+    unit = np.ldexp(1.0, np.frexp(form.magnitude.max())[1]) / limit
     if abs(gain).max() / unit < _LEAST_FACTOR:
         return None
-    return np.rint(gain / unit), np.rint(line.offset / unit)
+    return np.rint(gain / unit), np.rint(form.offset / unit)
 
 
 RULES = (rank_levels, best_before_softmax)
