@@ -6,6 +6,7 @@ import pytest
 from netkiln import reference
 from netkiln.frontends import read
 from netkiln.ops import Broadcast, Conv, Gather, Map, Normalize, Pad, Softmax
+from netkiln.passes.expand import expand_layers
 from tests.onnx_models import assert_close, normal, one_operator, run_onnxruntime
 
 
@@ -47,7 +48,7 @@ def test_old_upsampling(mode, scales):
 
 def test_nearest_resize_by_integers_is_a_view():
     graph = check("Resize", normal(1, 3, 5, 7), None, np.float32([1, 1, 2, 3]), open_axes=[0, 2, 3])
-    kinds = {type(node.op) for node in graph.nodes}
+    kinds = {type(node.op) for node in expand_layers(graph).nodes}
     assert Broadcast in kinds
     assert Gather not in kinds
 

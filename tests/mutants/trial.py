@@ -17,7 +17,7 @@ import netkiln
 from netkiln.api.program import verify_build
 from netkiln.driver.executable import Executable, cached
 from netkiln.driver.job import Job
-from netkiln.frontends.specialization import Pins
+from netkiln.frontends.pins import Pins
 from netkiln.runtime import folder
 from netkiln.verification import units
 

@@ -10,7 +10,7 @@ from netkiln import frontends
 from netkiln.api.program import Deferred, Program
 from netkiln.driver import targets
 from netkiln.driver.origin import Origin
-from netkiln.frontends.specialization import Pins
+from netkiln.frontends.pins import Pins
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, dims
 from netkiln.passes.pre_post_processing import PrePostProcessing

@@ -17,7 +17,7 @@ import typer
 import netkiln
 from netkiln.data import files
 from netkiln.driver import targets
-from netkiln.frontends.specialization import EVERY_INPUT
+from netkiln.frontends.pins import EVERY_INPUT
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph
 from netkiln.ir.errors import OptionError

@@ -11,7 +11,7 @@ from netkiln.api.program import verify_build
 from netkiln.cli.flags import Inputs, Json, Model, compiling
 from netkiln.data import coercion, files
 from netkiln.driver.job import Job
-from netkiln.frontends.specialization import Pins
+from netkiln.frontends.pins import Pins
 from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.passes.pre_post_processing import NAMES, PrePostProcessing

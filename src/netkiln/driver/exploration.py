@@ -8,7 +8,7 @@ from netkiln import passes
 from netkiln.driver import hardware_build, targets
 from netkiln.driver.job import Job
 from netkiln.driver.partition import partition
-from netkiln.frontends.specialization import Pins
+from netkiln.frontends.pins import Pins
 from netkiln.hardware import parts as fpgas
 from netkiln.hardware.protocol import Point
 from netkiln.ir import Graph

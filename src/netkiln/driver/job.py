@@ -17,7 +17,7 @@ from netkiln import frontends, passes
 from netkiln.driver import hardware_build, outline, precision, targets
 from netkiln.driver.executable import Executable
 from netkiln.driver.partition import Partition, partition, with_fixed_sizes
-from netkiln.frontends.specialization import Pins, sizes_seen
+from netkiln.frontends.pins import Pins, sizes_seen
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, Node, walk
 from netkiln.ir.errors import InputError, UnsupportedError

@@ -20,7 +20,7 @@ import numpy as np
 from netkiln import frontends
 from netkiln.driver.executable import Executable
 from netkiln.driver.job import Job
-from netkiln.frontends.specialization import Pins
+from netkiln.frontends.pins import Pins
 from netkiln.ir import Graph, dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import ModelError, SizeError

@@ -16,7 +16,7 @@ import numpy as np
 
 from netkiln.driver.executable import Executable
 from netkiln.driver.origin import Origin
-from netkiln.frontends.specialization import sizes_seen
+from netkiln.frontends.pins import sizes_seen
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Array, DType, feeds
 from netkiln.ir.errors import ModelError, SizeError

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from netkiln.frontends.specialization import Pins, Shapes, pinned_sizes
+from netkiln.frontends.pins import Pins, Shapes, pinned_sizes
 from netkiln.ir import Graph
 from netkiln.ir.errors import ModelError, OptionError
 from netkiln.ir.files import as_path

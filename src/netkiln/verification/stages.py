@@ -14,7 +14,7 @@ from netkiln import reference
 from netkiln.driver import precision, targets
 from netkiln.driver.job import Job, pins_for
 from netkiln.driver.partition import partition
-from netkiln.frontends.specialization import Pins
+from netkiln.frontends.pins import Pins
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError

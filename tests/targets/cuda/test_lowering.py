@@ -35,8 +35,10 @@ def test_a_lowered_product_of_bytes_is_exact():
     assert_close(reference.run(lowered, {"x": x}), reference.run(graph, {"x": x}))
 
 
-@pytest.mark.parametrize(("dtype", "math"), [("float16", "nk_tf32"), ("float32", "nk_f32")])
-def test_only_a_half_precision_model_takes_the_tensor_cores_by_default(dtype, math):
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_floats_are_multiplied_in_float32_by_default(dtype):
     model = one_operator("MatMul", normal(3, 8).astype(dtype), normal(8, 8).astype(dtype))
     lowered = cuda.lower(passes.optimize(netkiln.read(model)), cuda.Options())
-    assert [node.op.math.name for node in lowered.nodes if isinstance(node.op, Product)] == [math]
+    assert [node.op.math.name for node in lowered.nodes if isinstance(node.op, Product)] == [
+        "nk_f32"
+    ]

@@ -10,7 +10,7 @@ from netkiln import ops, reference
 from netkiln.hardware import parts
 from netkiln.ir import Graph, TensorType
 from netkiln.ops import build
-from netkiln.runtime import folder
+from netkiln.runtime import folder, probes
 from netkiln.targets.dataflow import Options, export
 from netkiln.targets.dataflow.design import connect
 from netkiln.targets.dataflow.layers import Fold
@@ -77,7 +77,7 @@ class Bench(Network):
         ]
         runs = [simulation.simulate(self.frames, stall) for stall in (0, 30, 80)]
         for run in runs:
-            for name, y in run.outputs.items():
+            for name, y in probes.without(run.outputs).items():
                 np.testing.assert_array_equal(y, [frame[name] for frame in each], name)
         alone = simulation.simulate({name: x[:1] for name, x in self.frames.items()})
         ports = zip(design.outputs, design.predictions, strict=True)

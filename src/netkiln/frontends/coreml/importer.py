@@ -7,7 +7,7 @@ from netkiln.frontends.coreml import network, program, signature
 from netkiln.frontends.coreml.context import Context, at
 from netkiln.frontends.coreml.files import Message, Weights
 from netkiln.frontends.coreml.signature import Declared
-from netkiln.frontends.specialization import Pins, check_shapes, pinned_values
+from netkiln.frontends.pins import Pins, check_shapes, pinned_values
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, Node, Shape, Source, TensorType, walk
 from netkiln.ir.errors import InputError, ModelError, UnsupportedError

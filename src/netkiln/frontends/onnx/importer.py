@@ -31,7 +31,7 @@ from netkiln.frontends.onnx.old_opsets import modernised
 from netkiln.frontends.onnx.registry import OPERATORS, REFUSALS, Operator
 from netkiln.frontends.onnx.structure import reads, schedule, source_of, subgraphs
 from netkiln.frontends.onnx.values import Subgraph, Value, mapped
-from netkiln.frontends.specialization import Pins, pinned_values
+from netkiln.frontends.pins import Pins, pinned_values
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, Node, Source, dims
 from netkiln.ir.errors import ModelError, UnsupportedError

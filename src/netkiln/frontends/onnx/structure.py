@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from netkiln.frontends.onnx.files import element_type
-from netkiln.frontends.specialization import Shapes, check_shapes
+from netkiln.frontends.pins import Shapes, check_shapes
 from netkiln.ir import Dim, Source, TensorType, dims
 from netkiln.ir.errors import Error, ModelError, UnsupportedError
 from netkiln.ir.types import INT64

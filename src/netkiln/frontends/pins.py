@@ -1,4 +1,7 @@
-"""The user's `shapes=` and `values=`, checked against a model's inputs."""
+"""The user's `shapes=` and `values=`, checked against a model's inputs.
+
+Pickles name `Pins` by this module's path.
+"""
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
