@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-quantized bench-scaling bench-memory clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-quantized bench-scaling bench-memory clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -79,6 +79,9 @@ bench-dataflow: $(VENV)/has-synth system-tools
 
 bench-quantized: $(VENV)/has-test $(VENV)/has-peer $(VENV)/has-engines
 	$(BIN)/python -m benchmarks.quantized $(ARGS)
+
+bench-kernels: $(VENV)/has-test $(VENV)/has-peer
+	$(BIN)/python -m benchmarks.ablation $(ARGS)
 
 bench-memory: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/python -m benchmarks.memory $(ARGS)

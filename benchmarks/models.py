@@ -131,6 +131,8 @@ SUITES = {
     "varied": {
         "cnn3d": _synthetic(synthetic.cnn3d, (1, 3, 16, 32, 32)),
         "cifar_batch64": _synthetic(synthetic.cifar, (64, 3, 32, 32)),
+        "vgg16": _synthetic(synthetic.vgg, (1, 3, 224, 224)),
+        "to_nhwc": _synthetic(synthetic.channels_last, (1, 64, 56, 56)),
         "generator": _synthetic(synthetic.generator, (1, 100, 1, 1)),
         "lstm": _synthetic(synthetic.lstm, (64, 1, 128)),
     },

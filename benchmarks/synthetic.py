@@ -98,6 +98,19 @@ def cifar(net: Network) -> None:
     net.dense(net.add("Flatten", net.add("GlobalAveragePool", x)), 256, 10)
 
 
+def vgg(net: Network) -> None:
+    """VGG-16's convolutions."""
+    x, inputs = "x", 3
+    for width, count in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+        for _ in range(count):
+            x, inputs = net.add("Relu", net.conv(x, (width, inputs, 3, 3))), width
+        x = net.add("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+
+
+def channels_last(net: Network) -> None:
+    net.add("Transpose", "x", perm=[0, 2, 3, 1])
+
+
 def cnn3d(net: Network) -> None:
     x = "x"
     for inputs, outputs in ((3, 32), (32, 64), (64, 128)):

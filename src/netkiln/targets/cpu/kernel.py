@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from netkiln.codegen import c
 from netkiln.codegen.fusion import Tuned
@@ -65,9 +65,6 @@ class Lines:
 @dataclass(frozen=True)
 class CpuOp(Tuned):
     """Like every operator it has a NumPy meaning, `evaluate`, here on its packed operands."""
-
-    #: Whether no element's fused expression runs twice, so that it may overwrite what it reads.
-    finishes_once: ClassVar[bool] = False
 
     def code(self, frame: Frame, machine: Machine) -> Code:
         raise NotImplementedError

@@ -8,7 +8,7 @@ from netkiln.codegen.writer import Writer
 from netkiln.ir import Dim, Graph, dims
 from netkiln.ir.dims import ceil_div
 from netkiln.runtime.templates import render
-from netkiln.targets.cpu import bands, in_place
+from netkiln.targets.cpu import bands
 from netkiln.targets.cpu.kernel import Code, CpuOp
 from netkiln.targets.cpu.kernels import loop_nests
 from netkiln.targets.cpu.machine import Machine
@@ -25,9 +25,7 @@ def _share(code: Code) -> Dim:
 class Plan(plan.Plan[Code]):
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self._machine = machine
-        items = bands.grouped(program.items(graph), machine)
-        in_place.reuse_residuals(items)
-        super().__init__(graph, items)
+        super().__init__(graph, bands.grouped(program.items(graph), machine))
 
     @property
     def is_serial(self) -> bool:

@@ -98,8 +98,6 @@ class BlockSparse(CpuOp):
     density: float
     scaled: int | None
 
-    finishes_once = True
-
     def evaluate(self, *inputs: Array) -> Array:
         w = dense_weights(inputs[1:])[:, : self.problem.columns]
         return self.problem.multiply(inputs[0], w).reshape(dims.static(self.result.shape))

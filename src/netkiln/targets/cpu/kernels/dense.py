@@ -109,8 +109,6 @@ class Dense(CpuOp):
     tile: Tile
     scaled: int | None = None
 
-    finishes_once = True
-
     def evaluate(self, *inputs: Array) -> Array:
         x, panels = (part.astype(FLOAT32) for part in inputs[:2])
         if inputs[1].dtype != FLOAT32:

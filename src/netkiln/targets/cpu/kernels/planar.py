@@ -41,8 +41,6 @@ class Planar(CpuOp):
     computes_input: bool
     views: tuple[Op, ...] = ()
 
-    finishes_once = True
-
     def evaluate(self, *inputs: Array) -> Array:
         x, filters = inputs[0], self.shape[1]
         ranks = np.argsort(np.argsort(self.scheme.offsets(x.shape[1]), kind="stable"))

@@ -109,8 +109,6 @@ class Winograd(CpuOp):
     window: Window
     scale: float
 
-    finishes_once = True
-
     def evaluate(self, *inputs: Array) -> Array:
         (x, plain, *_), down, across = inputs, self.scheme.down, self.scheme.across
         shape, size = dims.static(self.result.shape), (1, *self.window.size)[-2:]
