@@ -18,10 +18,10 @@ _LABEL_HEADINGS = (LABEL, "target")
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 _Row = tuple[int, list[str]]
 _COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
-#: What spreadsheets, R and databases write in place of a number.
-_MISSING = re.compile(r"#N/A|#[A-Z/0]+[!?]|<?NA>?|[Nn]/[Aa]|NULL|null|None|\?")
-#: A row of such cells as $1,200, 15% or TRUE is a sample, and neither headings nor units.
-_VALUE = re.compile(r"\W*\d[\d.,]*\W*|true|false|none", re.IGNORECASE)
+#: What spreadsheets in several languages, R and databases write in place of a number.
+_MISSING = re.compile(r"(?i:#N/?[A-Z]|N/A)|#[A-Z/0]+[!?]|<?NA>?|NULL|null|None|\\N|\?")
+#: A row of such cells as $1,200, 15%, TRUE or a dash is a sample, and neither headings nor units.
+_VALUE = re.compile(r"\W*\d[\d.,]*\W*|true|false|none|na|[-.]", re.IGNORECASE)
 #: pandas heads its row numbers with nothing, and with "Unnamed: 0" after a round trip.
 _ROW_NUMBERS = re.compile(r"|id|unnamed: [\d.]+", re.IGNORECASE)
 _IDENTIFIER = re.compile(r".*[\W_]id|idx|index", re.IGNORECASE)
@@ -40,6 +40,9 @@ def read(path: Path, names: Collection[str], features: int = 0) -> dict[str, Arr
         raise InputError(f"{path}, line {line}: expected a number, not nothing")
     delimiter = _delimiter(lines)
     header, rows = _split(path, _rows(text, delimiter), names, features)
+    for line in range(rows[0][0], rows[-1][0]):  # How pandas writes a row of missing values.
+        if delimiter != " " and set(lines[line - 1]) == {delimiter}:
+            raise InputError(f"{path}, line {line}: every cell of this sample is empty")
     label = _label_column(header, names)
     labels = {} if label is None else {LABEL: _labels(rows, label)}
     columns = _feature_columns(header, rows, label, features)
@@ -113,7 +116,7 @@ def _cells(rows: list[_Row], column: int) -> list[str]:
 
 
 def _is_feature(heading: str, cells: list[str]) -> bool:
-    words = len(cells) > 0 and not any(_is_data([x]) or re.match(r"\W*\d", x) for x in cells)
+    words = len(cells) > 0 and not any(_is_numeric(x) or re.match(r"\W*\d", x) for x in cells)
     return not (words or _ROW_NUMBERS.fullmatch(heading) or _IDENTIFIER.fullmatch(heading))
 
 
@@ -190,8 +193,11 @@ def _number(cell: str) -> float | None:
 def _is_data(cells: list[str]) -> bool:
     """Whether a row is a sample, if perhaps a faulty one, and no title or header."""
     filled = [cell for cell in cells if cell]
-    all_values = len(filled) > 1 and all(map(_VALUE.fullmatch, filled))
-    return all_values or any(_number(x) is not None or _MISSING.fullmatch(x) for x in filled)
+    return all(map(_VALUE.fullmatch, filled)) or any(map(_is_numeric, filled))
+
+
+def _is_numeric(cell: str) -> bool:
+    return _number(cell) is not None or _MISSING.fullmatch(cell) is not None
 
 
 def _numbers_its_columns(path: Path, rows: list[_Row]) -> bool:
