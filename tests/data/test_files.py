@@ -225,6 +225,8 @@ def test_a_picture_of_16_bits_keeps_its_fractions(name):
     np.testing.assert_allclose(read[0], levels / 65535 * 255, rtol=1e-6)
     raw = files.read_feed([name], taking(3, 4, 6, dtype=np.uint8))["x"]
     np.testing.assert_array_equal(raw, [np.rint(levels / 257)] * 3)
+    with pytest.raises(netkiln.Error, match="has 16 bits; give the model its uint16 numbers"):
+        files.read_feed([name], taking(1, 4, 6, dtype=np.uint16))
 
 
 @pytest.mark.parametrize(("scale", "dtype"), [(1 / 255, "f4"), (40.5, "f4"), (-300, "i4")])

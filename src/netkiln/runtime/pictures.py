@@ -33,6 +33,8 @@ def pixels(
             found = f"{source} holds numbers from {values.min():g} to {values.max():g}"
             raise InputError(f"{found}, but the model takes whole pixels from 0 to 255")
     elif image.mode == "I":
+        if not is_float(dtype) and dtype.itemsize > 1:
+            raise InputError(f"{source} has 16 bits; give the model its {dtype} numbers as .npy")
         image = Image.fromarray(np.asarray(image, np.float32) / _STEPS_IN_A_BYTE)
     height = _side(image.height, space[0], picture.limits[:2])
     width = _side(image.width, space[1], picture.limits[2:])
