@@ -87,6 +87,8 @@ def test_a_full_stdout_gets_one_message(buffering):
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr == "netkiln: cannot write the output: No space left on device\n"
+    command[2] += " 2>&1"
+    assert subprocess.run(command, env=os.environ | env).returncode == 2
 
 
 def test_a_terminal_that_has_only_ascii_gets_escapes(tmp_path):

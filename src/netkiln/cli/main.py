@@ -69,7 +69,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _tell(message: object) -> None:
     from netkiln.report.terminal import printable
 
-    print("netkiln:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+    try:
+        print("netkiln:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+    except OSError:  # A full stderr must not change the exit status.
+        sys.stderr = io.StringIO()
 
 
 def _show_version(wanted: bool) -> None:
