@@ -1,5 +1,6 @@
 /* Each float32 micro-kernel against a plain loop. */
 #include "expect.h"
+#include "kernels/bands.h"
 #include "kernels/rows.h"
 #include "kernels/winograd.h"
 #if NK_LANES > 1
@@ -126,6 +127,47 @@ TEST rows(int is_softmax) {
   }
 }
 
+TEST pad_row(void) {
+  FOR(j, 3 * N) sums[j] = 1;
+  nk_pad_row(sums, N, N, 7), nk_pad_row(sums + N, 0, N, -7);
+  FOR(j, 3 * N) expect(sums[j], j / N == 1 ? -7 : 1, 0);
+}
+
+TEST add_pass(int passes) {
+  double totals[9];
+  FOR(pass, passes) {
+    FOR(i, 9) sums[i] = x[9 * pass + i];
+    expect(nk_add_pass(sums, totals, 9, pass, passes), pass == passes - 1, 0);
+  }
+  FOR(i, 9) {
+    double total = 0;
+    FOR(pass, passes) total += x[9 * pass + i];
+    expect(sums[i], (float)total, 0);
+  }
+}
+
+TEST unscale(void) {
+  FOR(i, 21) sums[i] = x[i];
+  expect(nk_unscale(sums, 21, 0x1p-130), 1, 0);
+  FOR(i, 21) expect(sums[i], (float)(x[i] * 0x1p-130), 0);
+  sums[20] = INFINITY;
+  expect(nk_unscale(sums, 21, 0x1p-130), 0, 0);
+}
+
+/* A reader of 3 lines at a stride of 2, on an image of 6 lines of 4 floats with a border of 1. */
+TEST window(void) {
+  nk_window band = {sums, .pitch = 6, .top = 1, .height = 6, .left = 1, .inside = 4, .fill = 9};
+  FOR(step, 3) {
+    const nk_lines fresh = nk_window_slide(&band, (nk_lines){step, step + 1}, 2, 3);
+    float *const image = nk_window_origin(&band, -7);
+    for (int64_t line = fresh.from; line < fresh.to; line++) FOR(i, 4) image[6 * line + i] = x[4 * line + i];
+    FOR(row, 3) FOR(i, 6) {
+      const int line = 2 * step + row - 1;
+      expect(sums[6 * row + i], line < 0 || i % 5 == 0 ? 9 : x[4 * line + i - 1], 0);
+    }
+  }
+}
+
 /* Point i of an axis, which is not the last, and what Lagrange's formula scales any point by. */
 static double point(nk_axis axis, int i) {
   return i == 2 * nk_pairs(axis) ? 0 : nk_pair(axis, i / 2) * (i % 2 ? -1 : 1);
@@ -151,6 +193,7 @@ TEST winograd(int down_outputs, int down_taps, int outputs, int taps, int way) {
   double energy = 0;
   FOR(u, lines) FOR(v, points) FOR(k, N) energy += pow(x[u * 200 + v * 20 + k], 2);
   expect(NK_N(nk_sum)(energies[0]), energy, 1e-5 * energy);
+  if (N > 1) expect(NK_N(nk_patch_energy)(energies), energy, 1e-5 * energy);
   FOR(u, lines) FOR(v, points) scales[u * points + v] = scale(down, u) * (along[v] = scale(across, v));
   if (way == LATE) NK_N(nk_late_tile)(tile, form, scales, inputs, w, NULL, products);
   FOR(u, way == STAGED ? lines : 0) {
@@ -193,6 +236,7 @@ int main(void) {
 #endif
   RUN(block_sparse(5, 2)), RUN(block_sparse(1, 1)), RUN(planar(4, 2, 0)), RUN(planar(1, 5, 2));
   RUN(skipped()), RUN(is_finite()), RUN(rows(0)), RUN(rows(1)), RUN(doubt());
+  RUN(pad_row()), RUN(add_pass(1)), RUN(add_pass(4)), RUN(unscale()), RUN(window());
 #define DEPTHWISE(...) RUN(depthwise((nk_float_form){.rows = 3, __VA_ARGS__}))
   DEPTHWISE(.vectors = 2, .taps = 3, .stride = 1, .dilation = 1, .members = 1);
   DEPTHWISE(.vectors = 1, .taps = 2, .stride = 3, .dilation = 2, .members = N > 1 ? 2 : 1);
