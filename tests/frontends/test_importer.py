@@ -6,9 +6,10 @@ from onnx import AttributeProto, helper
 
 from netkiln import reference
 from netkiln.frontends import read
-from netkiln.ir import Source, dims
+from netkiln.frontends.onnx.registry import Operator
+from netkiln.ir import Graph, Source, dims
 from netkiln.ir.errors import InputError, ModelError, UnsupportedError
-from netkiln.ops import MatMul, Reshape
+from netkiln.ops import MatMul, Reshape, build
 from tests.onnx_models import assert_close, make_model, node, normal, one_operator, run_onnxruntime
 
 
@@ -162,3 +163,10 @@ def test_sizes_serve_as_numbers():
     ]
     weights = {"zero": np.float32(0), "one": np.float32(1)}
     check(with_sizes(nodes, ["y", "tail", "shape"], **weights), *FEEDS)
+
+
+def test_an_operator_may_name_inputs_before_any_number_of_others():
+    scaled_sum = Operator(lambda gain, *terms: build.mul(gain, build.add(*terms)))
+    given = [build.constant(np.float32(x)) for x in (2, 3, 4)]
+    [total] = scaled_sum(given, {})
+    assert reference.run(Graph({}, {"total": total}), {})["total"] == 14

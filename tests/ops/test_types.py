@@ -105,3 +105,11 @@ def test_floats_saturate_into_integers():
 def test_operands_that_cannot_fit_are_refused(make, message):
     with pytest.raises(ModelError, match=message):
         make(build.placeholder("x", np.float32, (2, 3)))
+
+
+def test_numbers_beside_a_condition_do_not_take_its_type():
+    x = build.constant(np.float32([-1, 2]))
+    negative = build.apply("lt", x, 0)
+    assert build.where(negative, 0.5, x).dtype == np.float32
+    with pytest.raises(AssertionError, match="needs a node"):
+        build.where(negative, 0.1, 1.0)

@@ -10,7 +10,7 @@ import numpy as np
 from netkiln.ir import Array, Dim, Expr, Node, Shape, TensorType, dims
 from netkiln.ir.sources import Constant, Input
 from netkiln.ir.types import INT64
-from netkiln.ops.elementwise import Cast, Map
+from netkiln.ops.elementwise import FUNCTIONS, Cast, Map
 from netkiln.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from netkiln.ops.reductions import Combine, Reduce
 from netkiln.ops.shapes import expect, replaced
@@ -45,8 +45,11 @@ def like(value: Operand, other: Node) -> Node:
 
 
 def apply(function: str, *operands: Operand) -> Node:
-    """One of the elementwise `FUNCTIONS`."""
-    typed = next(x for x in reversed(operands) if isinstance(x, Node))
+    """One of the elementwise `FUNCTIONS`. A number takes the type of the last node."""
+    assert function in FUNCTIONS, f"{function!r} is not one of {', '.join(FUNCTIONS)}"
+    values = operands[1:] if function == "where" else operands
+    typed = next((x for x in reversed(values) if isinstance(x, Node)), None)
+    assert typed is not None, f"{function} needs a node among its values, to give them a type"
     return Map(function)(*(like(x, typed) for x in operands))
 
 

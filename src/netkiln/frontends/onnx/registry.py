@@ -47,7 +47,8 @@ class Operator:
             given |= {k: x for k, x in zip(self._inputs, inputs, strict=False) if x is not None}
         elif not inputs or (None in inputs and not self._any_values):
             raise ModelError("an input is missing")
-        if missing := [name for name in self._required if name not in given]:
+        filled = {*given, *(self._inputs[: len(inputs)] if self._variadic else ())}
+        if missing := [name for name in self._required if name not in filled]:
             raise ModelError(f"the input or attribute {missing[0]!r} is missing")
         result = self._lower(*(inputs if self._variadic else ()), **given)
         return result if isinstance(result, Sequence) else [result]
