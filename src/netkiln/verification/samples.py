@@ -15,7 +15,6 @@ from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import check_feed
 from netkiln.ir.types import is_float
-from netkiln.passes.streamline import is_quantized
 from netkiln.runtime import features
 
 _SIZES_TRIED = (*range(1, 1025), *range(1056, 1 << 15, 32))
@@ -25,9 +24,9 @@ _LARGE_SIZES = (1024, 512, 259, 131, 67, 35, 19, 11)
 
 #: A seeded input repeats this many values, so that only they need storing. It is a prime.
 PERIOD = 16381
-#: A fault shows in a float wherever it acts, but seldom moves a quantiser's level or lies in the
-#: rows that are looked up. Such models get more samples, in step with their weights.
-_FEW_SAMPLES, _MOST_SAMPLES, _WEIGHTS_A_SAMPLE = 12, 256, 200
+#: One sample leaves many weights unseen: behind a Relu that is off, under a quantiser's step, or in
+#: rows that are not looked up. So samples grow in step with the weights.
+_FEW_SAMPLES, _MOST_SAMPLES, _WEIGHTS_A_SAMPLE = 12, 256, 100
 #: The samples together compute about this many elements, which takes NumPy well under a second.
 _WORK = 1 << 26
 #: What a node's own overhead, a matrix product and a score of attention cost, in such elements.
@@ -97,11 +96,9 @@ def _schedule(graph: Graph, small: dict[str, int]) -> Iterator[dict[str, int]]:
     most = max(_WORK // 16, 2 * _work(graph, small))
     larger = [sizes for name in small if (sizes := _enlarged(graph, name, most))]
     yield from larger
-    looks_up, wanted = any(_rows_indexed(graph, x, small) for x in graph.inputs.values()), 0
-    products = (x for x in graph.nodes if isinstance(x.op, ops.Conv | ops.MatMul))
-    if looks_up or is_quantized(graph) or not all(is_float(x.dtype) for x in products):
-        constants = (x for x in graph.nodes if isinstance(x.op, ops.Constant))
-        wanted = sum(dims.estimate(*x.shape) for x in constants) // _WEIGHTS_A_SAMPLE
+    looks_up = any(_rows_indexed(graph, x, small) for x in graph.inputs.values())
+    constants = (x for x in graph.nodes if isinstance(x.op, ops.Constant))
+    wanted = sum(dims.estimate(*x.shape) for x in constants) // _WEIGHTS_A_SAMPLE
     sizes = larger[-1] if larger and looks_up else small
     affordable = _WORK // max(_work(graph, sizes), 1)
     yield from [sizes] * (min(_FEW_SAMPLES + wanted, _MOST_SAMPLES, affordable) - 1)
