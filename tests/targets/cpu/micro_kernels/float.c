@@ -127,6 +127,17 @@ TEST rows(int is_softmax) {
   }
 }
 
+/* A scale whose square float cannot hold changes nothing, if epsilon is scaled with it. */
+TEST normalize_wide(double scale, double epsilon) {
+  double mean = 0, variance = 0;
+  FOR(j, 37) mean += x[j] / 37.0;
+  FOR(j, 37) variance += (x[j] - mean) * (x[j] - mean) / 37;
+  FOR(j, 38) sums[j] = (float)(x[j] * scale);
+  nk_normalize_wide(sums, 37, epsilon * scale * scale);
+  FOR(j, 37) expect(sums[j], (x[j] - mean) / sqrt(variance + epsilon), 1e-6);
+  expect(sums[37], (float)(x[37] * scale), 0);
+}
+
 TEST pad_row(void) {
   FOR(j, 3 * N) sums[j] = 1;
   nk_pad_row(sums, N, N, 7), nk_pad_row(sums + N, 0, N, -7);
@@ -236,6 +247,7 @@ int main(void) {
 #endif
   RUN(block_sparse(5, 2)), RUN(block_sparse(1, 1)), RUN(planar(4, 2, 0)), RUN(planar(1, 5, 2));
   RUN(skipped()), RUN(is_finite()), RUN(rows(0)), RUN(rows(1)), RUN(doubt());
+  RUN(normalize_wide(1, 0.5)), RUN(normalize_wide(0x1p120, 0)), RUN(normalize_wide(0x1p-90, 0.01));
   RUN(pad_row()), RUN(add_pass(1)), RUN(add_pass(4)), RUN(unscale()), RUN(window());
 #define DEPTHWISE(...) RUN(depthwise((nk_float_form){.rows = 3, __VA_ARGS__}))
   DEPTHWISE(.vectors = 2, .taps = 3, .stride = 1, .dilation = 1, .members = 1);
