@@ -2,6 +2,8 @@
 
 import csv
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +71,10 @@ def test_csv_as_it_is_saved(text):
         ("0,1,label\n1,2,0\n3,4,1\n", [[1, 2], [3, 4]]),
         ("a,b\nkg,-\n1,2\n3,4\n", [[1, 2], [3, 4]]),
         ("a,b,checked\n1,2,true\n3,4,false\n", [[1, 2], [3, 4]]),
+        ("a,b\n1/s,1/m\n1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("2024 readings\n2m_wind,10m_wind\n1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("# a,b\n1,2\n3,4\n", [[1, 2], [3, 4]]),
+        ("# version 2\n1 2 3\n", [[1, 2, 3]]),
         ("Readings\n1,2\n3,4\n", [[1, 2], [3, 4]]),
         ('x\n"1,5"\n"2,25"\n', [[1.5], [2.25]]),
     ],
@@ -124,6 +130,10 @@ def test_a_feature_may_be_headed_with_the_name_of_the_whole_input():
         ("x.csv", "0,1\n1.5,2.5\n3.5,4.5\n", "line 1: 0, 1 may be pandas' header or a sample"),
         ("x.csv", "0\n1.5\n3.5\n", "line 1: 0 may be pandas' header or a sample"),
         ("x.csv", "name,a,b,c\nbob,1,2,3\nTotal,1,2,3\n", "line 3: 'Total' heads a summary"),
+        ("x.csv", "name,a,b\n# blue,1,2\nred,3,4\n", "line 2 may be a comment or a sample"),
+        ("x.csv", "red;3;4\n# blue;1;2\n", "line 2 may be a comment or a sample"),
+        ("x.csv", "5kg,3kg\n1,2\n", "line 1: '5kg' may be a heading or a sample"),
+        ("x.csv", "name,a,b\nbob,5.5 kg,-3m/s\neve,1,2\n", "line 2: '5.5 kg' may be a heading"),
         ("x.csv", "x,x\n1,2\n", "two columns headed 'x'"),
         ("x.json", '{"x": [1, 2, 3], "x": [4, 5, 6]}', "gives 'x' twice"),
         ("x.csv", "a,b,c\n", "no row of numbers"),
@@ -245,6 +255,57 @@ def test_a_file_of_several_pictures_is_refused(name):
     Image.fromarray(PIXELS).save(name, save_all=True, append_images=[Image.fromarray(~PIXELS)])
     with pytest.raises(netkiln.Error, match="has 2 pages or frames"):
         files.read_feed([name], taking(3, 4, 6))
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        b"P1 3 2 0 1 0 # Plain\n1 1 0\n",
+        b"P2 3 2 255 1 2 3 4 5 6\n",
+        b"P4 3 2 \x40\xc0",
+        b"P5 3 2 255 P5 P5 ",
+        b"P5 3 2 1023 " + bytes([1, 2] * 6),
+        b"P6 3 2 255 " + b"P6 " * 6,
+        b"P6 3 2 65535 " + b"P6 " * 12,
+    ],
+    ids=["plain-bits", "plain", "bits", "grey", "deep-grey", "colour", "deep-colour"],
+)
+def test_netpbm_images_that_follow_one_another_are_refused(image):
+    inputs = taking(3, 2, 3, dtype=np.uint8)
+    Path("x.pnm").write_bytes(image + b"\n")
+    assert files.read_feed(["x.pnm"], inputs)["x"].shape == (3, 2, 3)
+    Path("x.pnm").write_bytes(image * 2)
+    with pytest.raises(netkiln.Error, match="holds several images"):
+        files.read_feed(["x.pnm"], inputs)
+
+
+def deep_colours(name, levels):
+    """A file of 4 by 6 pixels, in 16-bit RGB, which Pillow cannot write."""
+    rows = [row.astype(">u2").tobytes() for row in levels]
+    if name == "x.ppm":
+        return b"P6 6 4 65535 " + b"".join(rows)
+    if name == "x.tif":
+        tags = {256: 6, 257: 4, 258: 16, 262: 2, 273: 8, 277: 3, 279: 144}
+        entries = b"".join(struct.pack(">HHIH2x", tag, 3, 1, n) for tag, n in tags.items())
+        return b"MM\0*" + struct.pack(">I144sH", 152, b"".join(rows), 7) + entries + bytes(4)
+    header = b"IHDR" + struct.pack(">II5B", 6, 4, 16, 2, 0, 0, 0)
+    chunks = header, b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows)), b"IEND"
+    framed = (struct.pack(f">I{len(x)}sI", len(x) - 4, x, zlib.crc32(x)) for x in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("name", ["x.ppm", "x.png", "x.tif"])
+def test_colours_of_16_bits_go_only_to_a_model_that_takes_bytes(name):
+    levels = np.random.default_rng(1).integers(0, 1 << 16, (4, 6, 3))
+    Path(name).write_bytes(deep_colours(name, levels))
+    for dtype, features in ((np.uint8, PLAIN), (np.float32, Features({"x": Picture("RGB")}))):
+        planes = files.read_feed([name], taking(3, 4, 6, dtype=dtype), features)["x"]
+        np.testing.assert_allclose(planes.transpose(1, 2, 0), levels / 257, atol=1)
+    for dtype in (np.float32, np.uint16):
+        with pytest.raises(netkiln.Error, match=r"channels of 16 bits.* as \.npy"):
+            files.read_feed([name], taking(3, 4, 6, dtype=dtype))
+    Image.fromarray(PIXELS).save(name)
+    np.testing.assert_array_equal(files.read_feed([name], taking(3, 4, 6))["x"], PLANES)
 
 
 def test_a_cameras_second_image_is_ignored():

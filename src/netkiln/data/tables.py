@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ _COMMA_DECIMAL = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _MISSING = re.compile(r"(?i:#N/?[A-Z]|N/A)|#[A-Z/0]+[!?]|<?NA>?|NULL|null|None|\\N|\?")
 #: A row of such cells as $1,200, 15%, TRUE or a dash is a sample, and neither headings nor units.
 _VALUE = re.compile(r"\W*\d[\d.,]*\W*|true|false|none|na|[-.]", re.IGNORECASE)
+#: 5kg or 3 m, but not the unit 1/s or the heading 2m_wind.
+_QUANTITY = re.compile(r"(?!1/)\W*\d[^_]*")
 #: pandas heads its row numbers with nothing, and with "Unnamed: 0" after a round trip.
 _ROW_NUMBERS = re.compile(r"|id|unnamed: [\d.]+", re.IGNORECASE)
 _IDENTIFIER = re.compile(r".*[\W_]id|idx|index", re.IGNORECASE)
@@ -39,7 +42,7 @@ def read(path: Path, names: Collection[str], features: int = 0) -> dict[str, Arr
         line = lines.index('""') + 1
         raise InputError(f"{path}, line {line}: expected a number, not nothing")
     delimiter = _delimiter(lines)
-    header, rows = _split(path, _rows(text, delimiter), names, features)
+    header, rows = _split(path, _rows(path, text, delimiter), names, features)
     for line in range(rows[0][0], rows[-1][0]):  # How pandas writes a row of missing values.
         if delimiter != " " and set(lines[line - 1]) == {delimiter}:
             raise InputError(f"{path}, line {line}: every cell of this sample is empty")
@@ -69,6 +72,14 @@ def _split(
     start = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
     if start is None:
         raise InputError(f"{path} has no row of numbers")
+    for line, cells in rows[:start]:
+        pairs = zip_longest(cells, rows[start][1], fillvalue="")
+        above = [cell for cell, below in pairs if _number(below) is not None]
+        if above and all(map(_QUANTITY.fullmatch, above)):
+            raise InputError(
+                f"{path}, line {line}: {above[0]!r} may be a heading or a sample; "
+                "write numbers without units, and start headings with a letter"
+            )
     header, rows = _header(rows[:start], names), rows[start:]
     if (
         len(rows) > 1
@@ -170,11 +181,19 @@ def _delimiter(lines: list[str]) -> str:
     return next((mark for mark in "\t;|," if mark in last.strip()), " ")
 
 
-def _rows(text: str, delimiter: str) -> list[_Row]:
-    """The rows that hold anything, with their line numbers."""
+def _rows(path: Path, text: str, delimiter: str) -> list[_Row]:
+    """The rows that hold anything but a comment, with their line numbers."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [(line, cells) for line, cells in rows if any(cells) and not _is_comment(cells)]
+    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    kept = [(line, cells) for line, cells in rows if any(cells) and not _is_comment(cells)]
+    for line, cells in rows:
+        # Where spaces part the cells, the # that opens a comment is a cell of its own.
+        doubtful = any(cells) and _is_comment(cells) and (delimiter != " " or cells[0].strip("#"))
+        if doubtful and kept and len(cells) == len(kept[-1][1]) and any(map(_is_numeric, cells)):
+            raise InputError(
+                f"{path}, line {line} may be a comment or a sample; remove the line, or its #"
+            )
+    return kept
 
 
 def _is_comment(cells: list[str]) -> bool:

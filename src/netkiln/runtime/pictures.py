@@ -1,17 +1,21 @@
 """Pictures as people have them, to and from tensors of pixels."""
 
+import re
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from netkiln.ir import Array, Dim, DType, Shape
+from netkiln.ir.dims import ceil_div
 from netkiln.ir.errors import InputError
 from netkiln.ir.features import Picture
 from netkiln.ir.types import is_float
 
 _STEPS_IN_A_BYTE = 65535 // 255
+_TIFF_BITS_PER_SAMPLE = 258
 
 
 def is_picture(value: Any) -> bool:
@@ -27,7 +31,8 @@ def pixels(
     Pixels run from 0 to 255, in float32 if they have fractions that `dtype` can hold. Float and
     32-bit pictures have no fixed range. With `any_range` their numbers are kept as they are.
     """
-    image = _decoded(source, "L" if picture.colors == "L" else "RGB")
+    takes_bytes = not any_range or dtype.itemsize == 1
+    image = _decoded(source, "L" if picture.colors == "L" else "RGB", takes_bytes)
     if image.mode == "F" and not (any_range and is_float(dtype)):
         if not np.isin(values := np.asarray(image), range(256)).all():
             found = f"{source} holds numbers from {values.min():g} to {values.max():g}"
@@ -51,7 +56,7 @@ def image_of(planes: Array, colors: str) -> Image.Image:
     return Image.fromarray(rows[..., 0] if colors == "L" else rows)
 
 
-def _decoded(source: Any, mode: str) -> Image.Image:
+def _decoded(source: Any, mode: str, takes_bytes: bool) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _converted(source, mode)
@@ -59,10 +64,37 @@ def _decoded(source: Any, mode: str) -> Image.Image:
             # A camera's JPEG (MPO) may carry a preview or a depth map after the picture itself.
             if (count := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":
                 raise InputError(f"{source} has {count} pages or frames; save each as a file")
+            if image.format == "PPM" and _has_second_image(image, Path(source).read_bytes()):
+                raise InputError(f"{source} holds several images; save each as a file")
+            if not takes_bytes and len(image.getbands()) > 1 and _has_16_bits(image):
+                raise InputError(
+                    f"{source} has several channels of 16 bits, of which Pillow reads only 8; "
+                    "give the model its numbers as .npy, or save the picture with 8 bits"
+                )
             return _converted(image, mode)
     except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the picture {source}: {cause}") from None
+
+
+def _has_16_bits(image: Any) -> bool:
+    """Whether the file does. Pillow has no mode for such colours, so only the header tells."""
+    if image.format == "PPM" and image.mode == "RGB":
+        codec, _, _, arguments = image.tile[0]
+        return bool(codec != "raw" and arguments[-1] > 255)
+    if image.format == "TIFF":
+        return 16 in image.tag_v2.get(_TIFF_BITS_PER_SAMPLE, ())
+    return bool(image.format == "PNG" and ";16" in image.tile[0][3])
+
+
+def _has_second_image(image: Any, data: bytes) -> bool:
+    """Netpbm images may follow one another in a file, and Pillow sees only the first."""
+    codec, _, start, _ = image.tile[0]
+    if codec == "ppm_plain":
+        return b"P" in re.sub(rb"#[^\r\n]*", b"", data[start:])
+    bits = {"1": 1, "I": 16, "F": 32, "RGB": 48 if _has_16_bits(image) else 24}.get(image.mode, 8)
+    end = start + image.height * ceil_div(image.width * bits, 8)
+    return re.match(rb"\s*P[1-7Ff]\s", data[end:]) is not None
 
 
 def _converted(image: Image.Image, mode: str) -> Image.Image:
