@@ -34,22 +34,22 @@ def transform(x: Complex, count: Dim, inverse: bool) -> tuple[Node, Node]:
         return _times(x, _roots(n, count, n, inverse, x.real.dtype), True)
     columns = n // rows
 
-    def turned(parts: tuple[Node, Node | None], *shape: Dim) -> Complex:
+    def transposed(parts: tuple[Node, Node | None], *shape: Dim) -> Complex:
         a, b = (part and move_axis(reshape(part, (*batch, *shape)), -1, -2) for part in parts)
         assert a is not None
         return Complex(a, b)
 
-    short = Complex(*transform(turned(x, rows, columns), rows, inverse))
+    short = Complex(*transform(transposed(x, rows, columns), rows, inverse))
     twisted = _times(short, _roots(columns, rows, n, inverse, x.real.dtype), False)
-    long = transform(turned(twisted, columns, rows), columns, inverse)
+    long = transform(transposed(twisted, columns, rows), columns, inverse)
     a, b = (build.narrow(reshape(move_axis(y, -1, -2), (*batch, n)), -1, 0, count) for y in long)
     return a, b
 
 
 def _roots(rows: Dim, columns: Dim, n: Dim, inverse: bool, dtype: DType) -> tuple[Node, Node]:
     """The `n`th root of unity, to the power of each element's row times its column."""
-    turns = apply("mod", mul(*(build.positions((rows, columns), axis) for axis in (0, 1))), n)
-    angle = build.div(mul(cast(turns, np.float64), math.tau if inverse else -math.tau), n)
+    powers = apply("mod", mul(*(build.positions((rows, columns), axis) for axis in (0, 1))), n)
+    angle = build.div(mul(cast(powers, np.float64), math.tau if inverse else -math.tau), n)
     return cast(apply("cos", angle), dtype), cast(apply("sin", angle), dtype)
 
 

@@ -194,8 +194,8 @@ def max_pool_indices(x: Node, window: Window, ceil: bool, column_major: bool) ->
     first = build.reduce("min", build.where(wins, places, pixels), range(2, 2 + rank))
     first = build.minimum(reshape(first, (*x.shape[:2], *first.shape[2 + rank :])), pixels - 1)
     if column_major:
-        turned = transpose(reshape(Iota(pixels)(), space[::-1]), reversed(range(rank)))
-        first = Gather(0)(reshape(turned, (pixels,)), first)
+        transposed = transpose(reshape(Iota(pixels)(), space[::-1]), reversed(range(rank)))
+        first = Gather(0)(reshape(transposed, (pixels,)), first)
     image = reshape(Iota(x.shape[0] * x.shape[1])(), (*x.shape[:2], *[1] * rank))
     return add(first, mul(image, pixels))
 

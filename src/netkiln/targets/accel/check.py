@@ -29,7 +29,7 @@ def check(
         hazards.given(start, stop)
     base = tensors + len(constants) // config.block
     events: list[Event] = []
-    turns: list[int] = []
+    timestamps: list[int] = []
     clocks: list[list[_Clock]] = [[(0, 0, 0)] for _ in Unit]
     arrived: dict[int, _Clock] = {-1: (0, 0, 0)}
     queued = [1, 0, 0]
@@ -40,7 +40,7 @@ def check(
         clock = list(map(max, *known))
         try:
             for number, memory in hazards.follow(len(events), op):
-                if turns[number] > clock[events[number].instruction.unit]:
+                if timestamps[number] > clock[events[number].instruction.unit]:
                     raise ProgramError(f"races for {place(memory)} with {_named(events[number])}")
             for position in timing.fetched(op, base, config):
                 if 0 <= position < len(program):
@@ -55,7 +55,7 @@ def check(
             raise ProgramError(f"{_named(event)} {error}") from None
         clock[op.unit] += 1
         clocks[op.unit].append(tuple(clock))
-        turns.append(clock[op.unit])
+        timestamps.append(clock[op.unit])
         events.append(event)
     return events
 

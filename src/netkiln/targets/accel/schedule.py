@@ -57,18 +57,18 @@ class Schedule:
             pages[k].insert(0, fetch)
         program = [op for page in pages for op in page]
 
-        counts, turns, totals = [1, 0, 0], {}, []
+        counts, ordinals, totals = [1, 0, 0], {}, []
         for page in pages:
             for op in page:
                 counts[op.unit] += 1
-                turns[id(op)] = counts[op.unit]
+                ordinals[id(op)] = counts[op.unit]
             totals.append(tuple(counts))
         if max(counts) >= 1 << isa.TOKEN_BITS:
             raise too_long()
         waits = {id(op): [0, 0, 0] for op in program}
         for op, needs in zip(self._ops, self._needs, strict=True):
             for other in (self._ops[number] for number in needs):
-                waits[id(op)][other.unit] = max(waits[id(op)][other.unit], turns[id(other)])
+                waits[id(op)][other.unit] = max(waits[id(op)][other.unit], ordinals[id(other)])
         for page, total in zip(pages, totals[1:], strict=False):
             waits[id(page[0])] = [count - isa.QUEUE for count in total]
         waits[id(program[-1])] = counts

@@ -211,9 +211,9 @@ def _rotated(x: Node, places: Node, cosines: Node, sines: Node, interleaved: boo
     axis, pair = (-1, (half, 2)) if interleaved else (-2, (2, half))
     pairs = reshape(narrow(x, 3, 0, 2 * half), (*lead, *pair))
     a, b = take(pairs, axis, 0), take(pairs, axis, 1)
-    turned = stack([sub(mul(a, cos), mul(b, sin)), add(mul(a, sin), mul(b, cos))], axis)
+    rotated = stack([sub(mul(a, cos), mul(b, sin)), add(mul(a, sin), mul(b, cos))], axis)
     rest = narrow(x, 3, 2 * half, features - 2 * half)
-    return build.concat([reshape(turned, (*lead, 2 * half)), rest], 3)
+    return build.concat([reshape(rotated, (*lead, 2 * half)), rest], 3)
 
 
 @operator("RotaryEmbedding", domains=MICROSOFT)

@@ -79,11 +79,11 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Node:
-    def turned(x: Node, rows_first: int, transposed: int) -> Node:
+    def operand(x: Node, rows_first: int, transposed: int) -> Node:
         x = build.move_axis(x, 0, -2) if rows_first else x
         return build.move_axis(x, -1, -2) if transposed and x.rank > 1 else x
 
-    y = products.matmul(turned(a, transBatchA, transA), turned(b, transBatchB, transB))
+    y = products.matmul(operand(a, transBatchA, transA), operand(b, transBatchB, transB))
     return arithmetic.scaled(y, alpha)
 
 
