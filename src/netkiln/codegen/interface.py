@@ -24,6 +24,9 @@ ABI = 1
 #: The C files of the library that C programs link. Python needs the first, and `nk_python.c`.
 SOURCES = ("nk_model.c", "nk_public.c", "nk_weights.c")
 
+#: A workspace has this much to spare, so that the library can align it.
+_ALIGNMENT = 64
+
 _STATUSES = {
     "OK": "success",
     "NULL_POINTER": "a tensor or the workspace is NULL",
@@ -61,6 +64,24 @@ class Tensor:
     name: str
     parameter: str
     type: TensorType
+    index: int
+
+    @property
+    def storage(self) -> str:
+        return c.storage(self.type.dtype)
+
+    @property
+    def tolerance(self) -> str:
+        """Its tolerance in `check.c`. Only floats have one."""
+        chosen = "chosen_tolerance ? atof(chosen_tolerance) : limit.tolerance"
+        return chosen if is_float(self.type.dtype) else "0"
+
+    @property
+    def macros(self) -> dict[str, Dim]:
+        """What the header tells of it, which leaves out open sizes."""
+        axes = {f"DIM{i}": d for i, d in enumerate(self.type.shape)}
+        facts = {"INDEX": self.index, "RANK": len(axes), **axes, "COUNT": self.type.size}
+        return {key: n for key, n in facts.items() if isinstance(n, int)}
 
 
 class Interface:
@@ -83,9 +104,9 @@ class Interface:
         # One letter would give a status such as X_OK or F_OK, which are unistd.h's.
         clashes = len(name) == 1 or name in _SYSTEM_HEADERS.split() or f"{name}.h" in taken
         self.name = f"model_{name}" if clashes or name.split("_")[0] == "nk" else name
-        self.inputs, results = _tensors("in", graph.inputs), _tensors("out", graph.outputs)
-        self.outputs = [y for y in results if not is_probe(y.name)]
-        self.probes = results[len(self.outputs) :]
+        self.inputs, self.results = _tensors("in", graph.inputs), _tensors("out", graph.outputs)
+        self.outputs = [y for y in self.results if not is_probe(y.name)]
+        self.probes = self.results[len(self.outputs) :]
         found = dims.symbols(*(d for x in self.inputs for d in x.type.shape))
         symbols = {symbol.name: symbol for symbol in found}
         self.table = table = SizeTable(graph)
@@ -99,35 +120,36 @@ class Interface:
         self._named |= _CPU_STATUS if checks_cpu else {}
         self._causes = [*self._named.values(), *self.conditions, *failures]
         self.statuses = [*map(str, self._causes)]
+        self.first_plan_status = len(self.statuses) - len(failures)
         self._index = {size: i for i, size in enumerate(table.names)}
 
     def files(
         self, weights: bytes, threads: int = 1, workspace: int | None = None
     ) -> dict[str, str | bytes]:
         """All but the plan and the Makefile. `workspace` is the plan's, where that is fixed."""
-        results = self.outputs + self.probes
-        inputs, outputs = (
-            [d for x in side for d in x.type.shape] for side in (self.inputs, results)
-        )
+        inputs = [d for x in self.inputs for d in x.type.shape]
+        outputs = [d for y in self.results for d in y.type.shape]
         dimensions = {"input": inputs, "room": map(self.table.largest, outputs), "output": outputs}
         values = {
             "c": c,
             "dim": self._dim,
-            "is_static": dims.is_static,
-            "is_float": is_float,
             "model": self,
             "name": self.name,
             "NAME": self.name.upper(),
             "named_statuses": self._named,
             "signatures": self._signatures(),
             "given_sizes": ", ".join(self.sizes) or "0",
+            "stored_sizes": [f"sizes[{i}]" for i in range(len(self.sizes))],
+            "size_notes": [_size_note(parameter, size) for parameter, size in self.sizes.items()],
             "size_tests": self._size_tests(),
             "null_tests": self._null_tests(),
             "dimensions": {kind: map(self._dim, sizes) for kind, sizes in dimensions.items()},
             "ranks": ", ".join([*(str(len(y.type.shape)) for y in self.outputs), "0"]),
-            "largest_rank": max([1, *(len(y.type.shape) for y in results)]),
+            "largest_rank": max([1, *(len(y.type.shape) for y in self.results)]),
             "threads": threads,
-            "workspace": workspace,
+            "libraries": "-lm -pthread" if threads > 1 else "-lm",
+            "alignment": _ALIGNMENT,
+            "workspace_size": None if workspace is None or self.sizes else workspace + _ALIGNMENT,
         }
         templates = {f"{self.name}.h": "public.h", "check/check.c": "check.c"}
         templates |= {path: path for path in ("nk_model.h", "nk_model.c", "nk_public.c")}
@@ -160,7 +182,7 @@ class Interface:
             "abi": ABI,
             "name": self.name,
             "inputs": [*map(describe, self.inputs)],
-            "outputs": [*map(describe, self.outputs + self.probes)],
+            "outputs": [*map(describe, self.results)],
             "sizes": [{"name": size.name, "low": size.low} for size in self.sizes.values()],
             "statuses": self.statuses,
             "size_statuses": [i for i, x in enumerate(self._causes) if isinstance(x, Condition)],
@@ -170,8 +192,8 @@ class Interface:
 
     def _signatures(self) -> dict[str, str]:
         sizes = [f"int64_t {size}" for size in self.sizes]
-        inputs = (f"const {c.storage(x.type.dtype)} *{x.parameter}" for x in self.inputs)
-        outputs = (f"{c.storage(y.type.dtype)} *{y.parameter}" for y in self.outputs)
+        inputs = (f"const {x.storage} *{x.parameter}" for x in self.inputs)
+        outputs = (f"{y.storage} *{y.parameter}" for y in self.outputs)
         shapes = f"{self.name}_shape *shapes"
         run = [*sizes, *inputs, *outputs, f"void *workspace, size_t workspace_size, {shapes}"]
         return {
@@ -221,8 +243,15 @@ class Interface:
         return " + ".join(" * ".join([f"{abs(k)}.0", *map(atom, m)]) for m, k in dims.terms(dim))
 
 
+def _size_note(parameter: str, size: Symbol) -> str:
+    if size is CAPACITY:
+        return "capacity is the most that a size computed from the data may be."
+    return f"{parameter} is {size.name!r}, at least {size.low}."
+
+
 def _tensors(prefix: str, nodes: Mapping[str, Node]) -> list[Tensor]:
-    return [Tensor(name, p, nodes[name].type) for name, p in _parameters(prefix, nodes).items()]
+    named = enumerate(_parameters(prefix, nodes).items())
+    return [Tensor(name, parameter, nodes[name].type, i) for i, (name, parameter) in named]
 
 
 def _parameters(prefix: str, names: Iterable[str]) -> dict[str, str]:

@@ -151,6 +151,7 @@ class Plan(ABC, Generic[Code]):
             "definitions": groups.pop() if len(groups) == 1 else "",
             "fixed": self.arena.fixed,
             "slots": [[*map(self._largest, slot)] for slot in self.arena.slots],
+            "slot_room": len(self.arena.slots) + 1,
             "parts": self._parts,
             "main": self._main,
         }
