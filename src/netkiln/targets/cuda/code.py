@@ -1,6 +1,6 @@
 """What every kernel writer returns, and the CUDA that all of them use."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,15 @@ class Code:
     flops: Dim = 0
     scratch: int = 0
     notes: Mapping[str, Any] = field(default_factory=dict)
+
+    def launches(self, arguments: Collection[str]) -> str:
+        lines = []
+        for i, x in enumerate(self.forms):
+            grid = f"{x.blocks}, {x.splits}, {x.threads}, {x.shared}"
+            launch = f"return nk_launch(queue, form{i}_NK_KERNEL, {grid}, {', '.join(arguments)});"
+            test = "" if x is self.forms[-1] else f"if ({x.blocks} >= queue->processors)\n  "
+            lines.append(test + launch)
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

@@ -23,25 +23,23 @@ def build(graph: Graph, options: Options) -> Build:
     model = interface.Interface(
         graph, plan.statuses, taken=("cuda.h", "cuda_runtime.h"), name=options.name
     )
-    first = len(model.statuses) - len(plan.statuses)
+    statuses = {name: i for i, name in enumerate(STATUSES, model.first_plan_status)}
     files = model.files(plan.weights, workspace=plan.workspace) | own
     files |= {name: source(__package__, f"cuda/{name}") for name in _VERBATIM}
     files["nk_runtime.h"] = render(
         "nk_runtime.h.j2",
         name=model.name,
         weight_bytes=len(plan.weights),
-        kernels=len(plan.steps),
         max_shares=MAX_SHARES,
         control_bytes=CONTROL_BYTES,
         checks=plan.checks,
         replayable=plan.replayable,
-        statuses=STATUSES,
+        statuses=statuses,
     )
     files[f"{model.name}_cuda.h"] = render(
         "public.h.j2",
         name=model.name,
-        statuses=STATUSES,
-        first_status=first,
+        statuses=statuses,
         waits=plan.checks or not plan.replayable,
     )
     files["Makefile"] = render(
@@ -56,7 +54,7 @@ def build(graph: Graph, options: Options) -> Build:
         "sources": [*own, "nk_runtime.cu", "nk_model.c", "nk_python.c"],
         "flags": [*_FLAGS, "-DNK_PYTHON"],
         "arch": options.arch,
-        "gpu_statuses": [*range(first, first + len(STATUSES))],
+        "gpu_statuses": [*statuses.values()],
     }
     report = {
         "arch": options.arch,

@@ -77,7 +77,7 @@ class Plan(plan.Plan[Code]):
             "kernel.cu.j2",
             code=step.code,
             parameters=passed.keys(),
-            arguments=passed.values(),
+            launches=step.code.launches(passed.values()),
             sizes=[(name, self._size(size)) for size, name in frame.sizes.items()],
             checks=bool(frame.checks),
         )

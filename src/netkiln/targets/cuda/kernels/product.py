@@ -1,8 +1,8 @@
 """Matrix products and convolutions as tiled implicit GEMM, the whole batch in one launch."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -140,19 +140,12 @@ class Product(CudaOp):
 
     def _form(self, frame: Frame, tile: Tile, splits: int) -> Form:
         blocks = frame.text(self._tiles(tile) * dims.product(self.batches))
-        text = cuda.render(
-            "product.cu.j2",
-            tile=tile,
-            tiles=frame.text(self._tiles(tile)),
-            split=splits > 1,
-            **self._parts(frame, tile),
-        )
         steps = tile.steps(dims.bounds(self.depth)[1] * self.math.left.itemsize)
         shares = f"nk_splits(queue, {blocks}, {splits})" if splits > 1 else "1"
+        text = self._text(frame, tile, splits > 1)
         return Form(text, blocks, tile.threads, shares, min(steps, tile.stages) * tile.stage_bytes)
 
-    def _parts(self, frame: Frame, tile: Tile) -> dict[str, Any]:
-        """The operands and the fused expression, for the template."""
+    def _text(self, frame: Frame, tile: Tile, split: bool) -> str:
         (x, w), batches, rows = frame.anchor.inputs, dims.product(self.batches), self.rows
         batch = indices.unflatten(indices.variable("batch", batches), self.batches)
         row = indices.unflatten(indices.variable("line", dims.product(rows)), rows)
@@ -174,25 +167,31 @@ class Product(CudaOp):
         right = (*batch, indices.variable("line", self.columns), k)
         finish = Block(frame)
         finish.finish(result, c.cast(self.math.sum, self.result.dtype, "sums[lane]"))
-        return {
-            "math": self.math.name,
-            "element": f"{self.math.name}::Element",
-            "sum": c.ctype(self.math.sum),
-            "left": _operand(frame, x, left, tests, run, self.math.left),
-            "right": _operand(frame, w, right, [(k, w.shape[-1])], w.shape[-1], self.math.right),
-            "finish": runs.unrolled(frame, lane, finish.lines),
-            "batched": batches != 1,
-            "width": lane.count,
-            "rows": frame.text(dims.product(rows)),
-            "columns": frame.text(self.columns),
-            "depth": frame.text(self.depth),
-        }
+        count = frame.text(self._tiles(tile))
+        return cuda.render(
+            "product.cu.j2",
+            math=self.math.name,
+            tile=(*astuple(tile), tile.stages),
+            tiles=count,
+            batched=batches != 1,
+            own_tile="blockIdx.x" if batches == 1 else f"blockIdx.x % (unsigned){count}",
+            split=split,
+            shares="(uint4 *)scratch, control->arrivals" if split else "nullptr, nullptr",
+            sum=c.ctype(self.math.sum),
+            left=_operand(frame, x, left, tests, run, self.math.left),
+            right=_operand(frame, w, right, [(k, w.shape[-1])], w.shape[-1], self.math.right),
+            finish=runs.unrolled(frame, lane, finish.lines),
+            width=lane.count,
+            rows=frame.text(dims.product(rows)),
+            columns=frame.text(self.columns),
+            depth=frame.text(self.depth),
+        )
 
 
 def _operand(
     frame: Frame, x: Node, index: Index, tests: list[tuple[Dim, Dim]], run: Dim, dtype: DType
-) -> dict[str, Any]:
-    """How a kernel gets `x` at `index`. Its last axis is read in runs of `run` elements."""
+) -> str:
+    """The type and body of a lambda for `x` at `index`. Its last axis is read in runs of `run`."""
     index, inside = indices.broadcast_index(index, x.shape), cuda.within(frame, tests)
     place = _place(frame, x)
     if place and place.dtype == dtype and place.strides[-1] == 1:
@@ -200,16 +199,13 @@ def _operand(
         whole = all(n * dtype.itemsize % CHUNK == 0 for n in (run, *steps))
         if whole and cuda.is_aligned(frame, place):
             address = frame.text("&", *frame.element(place, index))
-            return {"copied": True, "inside": inside, "text": address}
+            return cuda.braced("nk_chunk", f"return {{{address}, bool({inside})}};")
     block = Block(frame)
     block.lines.append((f"value = {block.value(x, index)};",))
-    return {
-        "copied": False,
-        "inside": inside,
-        "text": statements(frame, block.lines),
-        "type": c.ctype(dtype),
-        "stored": c.store(dtype, "value"),
-    }
+    load = cuda.braced(f"if ({inside})", statements(frame, block.lines))
+    # The value is rounded after the branch: inside it, each load would be waited for in turn.
+    stored = f"return {c.store(dtype, 'value')};"
+    return cuda.braced("Element", f"{c.ctype(dtype)} value = 0;", load, stored)
 
 
 def _place(frame: Frame, x: Node) -> Place | None:

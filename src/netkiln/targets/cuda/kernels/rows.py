@@ -56,6 +56,8 @@ class Rows(CudaOp):
         load, finish = Block(frame), Block(frame)
         load.lines.append((f"return {load.value(frame.anchor.inputs[0], index)};",))
         finish.finish(index, "result")
+        kind = "softmax" if self.epsilon is None else "normalize"
+        epsilon = [] if self.epsilon is None else [c.literal(self.epsilon, FLOAT32)]
         body = cuda.render(
             "rows.cu.j2",
             load=statements(frame, load.lines),
@@ -64,7 +66,7 @@ class Rows(CudaOp):
             lanes=lanes,
             kept=kept,
             count=frame.text(count),
-            epsilon=None if self.epsilon is None else c.literal(self.epsilon, FLOAT32),
+            method=kind,
+            arguments=[*epsilon, "finish"],
         )
-        kind = "softmax" if self.epsilon is None else "normalize"
         return Code(kind, (cuda.in_teams(frame, loops, lanes, 1, body),))
