@@ -7,6 +7,11 @@ from netkiln.runtime.templates import source
 _INSTANCE = re.compile(r"^ *(nk_\w+) (?:#|\w+ \()", re.M)
 
 
+def bits(width: int) -> str:
+    """The range in the declaration of a signal."""
+    return f"[{width - 1}:0]"
+
+
 def files(package: str, top: dict[str, str]) -> dict[str, str]:
     """A build's `rtl/`: the files `top`, every module under them, and `files.f` to list them."""
     modules = dict(top)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from netkiln.hardware.library import bits
 from netkiln.hardware.parts import Part, Resources
 from netkiln.ir.errors import BuildError
 from netkiln.runtime import cache, progress, toolchain
@@ -153,14 +154,14 @@ def _routed(
     modules: dict[str, Any], top: str, part: Part, clock: str, clock_mhz: float
 ) -> tuple[float, list[str]]:
     """The highest clock in MHz, and the two ends of the path that limits it."""
-    ports = {name: port for name, port in modules[top]["ports"].items() if name != clock}
-    inputs, outputs = (
-        {name: len(port["bits"]) for name, port in ports.items() if port["direction"] == direction}
-        for direction in ("input", "output")
-    )
-    harness = render(
-        __package__, "synth/harness.sv.j2", top=top, clock=clock, inputs=inputs, outputs=outputs
-    )
+    pins, used = [], {"input": 0, "output": 0}
+    for name, port in modules[top]["ports"].items():
+        direction, width = port["direction"], len(port["bits"])
+        if name != clock:
+            bus = "inputs_q" if direction == "input" else "outputs"
+            pins.append((direction, bits(width), name, f"{bus}[{used[direction] + 1}+:{width}]"))
+            used[direction] += width
+    harness = render(__package__, "synth/harness.sv.j2", top=top, clock=clock, pins=pins, used=used)
     size, speed = re.findall(r"-(\d+)", part.device)[:2]
     device = [f"--{size}k", "--package", "CABGA381", "--speed", speed]
     goal = ["--freq", f"{clock_mhz:g}", "--timing-allow-fail", "--seed", "1"]

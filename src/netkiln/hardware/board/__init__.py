@@ -3,15 +3,21 @@
 None of these files holds a name from the model. The driver reads those from the manifest.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from netkiln.hardware import parts
+from netkiln.hardware.library import bits
 from netkiln.ir.dims import ceil_div
 from netkiln.runtime.templates import render, source
 
 #: The width in bytes of a port into the processor's memory.
 _PORT_BYTES = {"xc7": 8, "xcup": 16}
+
+#: The widths of AXI's handshakes from the master and from the slave, and of a burst's fields.
+_REQUESTS = {"awvalid": 1, "wvalid": 1, "bready": 1, "arvalid": 1, "rready": 1}
+_REPLIES = {"awready": 1, "wready": 1, "bvalid": 1, "arready": 1, "rvalid": 1}
+_BURST = {"len": 8, "size": 3, "burst": 2, "cache": 4, "prot": 3}
 
 
 def export(recipe: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -33,11 +39,15 @@ def export(recipe: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
         channels["inputs"] = [_channel(x, port_bytes) for x in streams["inputs"] + loaded]
         channels["outputs"] = [_channel(y, port_bytes) for y in streams["outputs"]]
         texts |= {name: source(__package__, name) for name in ("nk_gather.v", "nk_scatter.v")}
-    shell = "stream_shell.v.j2" if "streams" in recipe else "core_shell.v.j2"
-    texts["nk_shell.v"] = render(__package__, shell, design=design, **channels)
-    texts["settings.tcl"] = render(
-        __package__, "settings.tcl.j2", design=design, part=part, **channels
-    )
+    sides = {side: [*map(_widths, each)] for side, each in channels.items()}
+    if "streams" in recipe:
+        shell = render(__package__, "stream_shell.v.j2", design=design, bits=bits, **sides)
+    else:
+        ports = [*_axi("s_axi_control", 6, 32, False), *_axi("m_axi", 32, design["bus_bits"], True)]
+        shell = render(__package__, "core_shell.v.j2", design=design, ports=ports)
+    texts["nk_shell.v"] = shell
+    values = {"design": design, "device": part.device, "ultrascale": part.family == "xcup"}
+    texts["settings.tcl"] = render(__package__, "settings.tcl.j2", **values, **sides)
     return {f"board/{name}": text for name, text in texts.items()}, {"channels": channels}
 
 
@@ -47,3 +57,23 @@ def _channel(stream: Mapping[str, Any], port_bytes: int) -> dict[str, Any]:
     word_bytes = min(1 << (beat_bytes - 1).bit_length(), port_bytes)
     words = ceil_div(beat_bytes, word_bytes)
     return {**stream, "beat_bytes": beat_bytes, "word_bytes": word_bytes, "words": words}
+
+
+def _widths(channel: Mapping[str, Any]) -> dict[str, Any]:
+    """A channel with the bits of a word, of a beat, of a beat's words, and of their spare part."""
+    word, beat = 8 * channel["word_bytes"], 8 * channel["beat_bytes"]
+    padded = word * channel["words"]
+    return {**channel, "word": word, "beat": beat, "padded": padded, "spare": padded - beat}
+
+
+def _axi(bus: str, address: int, data: int, is_master: bool) -> Iterator[tuple[str, str]]:
+    """The type and name of each port. The core is a master with bursts, or a slave without."""
+    requests = _REQUESTS | {"awaddr": address, "araddr": address, "wdata": data, "wstrb": data // 8}
+    widths = requests | _REPLIES | {"rdata": data, "bresp": 2, "rresp": 2}
+    if is_master:
+        requests |= {side + name: n for side in ("aw", "ar") for name, n in _BURST.items()}
+        requests |= {"wlast": 1}
+        widths |= requests | {"rlast": 1}
+    for name, width in sorted(widths.items()):
+        kind = "output wire" if (name in requests) == is_master else "input  wire"
+        yield f"{kind} {bits(width)}" if width > 1 else kind, f"{bus}_{name}"

@@ -12,7 +12,7 @@ _SIMULATORS = ("sim/harness.h", "sim/model.c", "sim/testbench.cpp")
 def files(config: Config) -> dict[str, str]:
     """The files of `rtl/` and `sim/`. They depend on the core alone, and on no program."""
     tables = {"constants": _constants(config), "records": list(map(_record, isa.RECORDS))}
-    top = {"nk_isa.sv": render(__package__, "rtl/nk_isa.sv.j2", **tables)}
+    top = {"nk_isa.sv": render(__package__, "rtl/nk_isa.sv.j2", bits=library.bits, **tables)}
     top[f"{TOP}.sv"] = source(__package__, f"rtl/{TOP}.sv")
     simulators = {name: source(__package__, name) for name in _SIMULATORS}
     simulators["sim/nk_isa.h"] = render(__package__, "sim/nk_isa.h.j2", **tables)
@@ -38,4 +38,6 @@ def _constants(config: Config) -> dict[str, int]:
 
 
 def _record(kind: type) -> dict[str, object]:
-    return {"name": kind.__name__.lower(), "summary": kind.__doc__, "fields": isa.table(kind)}
+    fields = isa.table(kind)
+    layout = {"has_opcode": kind is not isa.Scale, "bits": fields[-1].offset + fields[-1].bits}
+    return {"name": kind.__name__.lower(), "summary": kind.__doc__, "fields": fields, **layout}

@@ -51,6 +51,15 @@ class Port:
     node: Node
     wire: Wire
 
+    @property
+    def padding(self) -> int:
+        """The bits that fill a beat up to whole bytes."""
+        return -self.wire.stream.width % 8
+
+    @property
+    def width(self) -> int:
+        return self.wire.stream.width + self.padding
+
 
 @dataclass(frozen=True)
 class Design:

@@ -8,8 +8,8 @@ import numpy as np
 from netkiln.codegen import c
 from netkiln.hardware import library, verilator
 from netkiln.hardware.images import hex_words
+from netkiln.hardware.library import bits
 from netkiln.hardware.packing import pack
-from netkiln.ir.dims import ceil_div
 from netkiln.runtime.templates import render, source
 from netkiln.targets.dataflow.design import Design, Instance, Wire
 from netkiln.targets.dataflow.layers import Layer
@@ -21,6 +21,8 @@ BENCH_SOURCES = ("sim/nk_source.sv", "sim/nk_sink.sv", "sim/testbench.sv", "sim/
 #: Loops over lanes stay loops, which keeps the C++ short.
 BENCH_FLAGS = ("-DNK_DRIVEN", "--unroll-count", "4096", "--unroll-stmts", "600")
 WEIGHTS = "rtl/weights.bin"
+#: The cycles that the bench waits for a beat, beyond twice what a frame should take.
+_GRACE = 10_000
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,7 @@ class _Block:
     name: str
     parameters: dict[str, str]
     ports: dict[str, str]
-    signals: list[tuple[int, str]]
-    note: str = ""
+    signals: list[str]
 
 
 def files(design: Design) -> dict[str, str | bytes]:
@@ -46,13 +47,13 @@ def files(design: Design) -> dict[str, str | bytes]:
             unit = instance.unit
             if unit and unit.weights:
                 blocks.append(_memory(unit.name, unit.weights, len(urams)))
-                words, bits = unit.weights.words(), unit.weights.bits
+                words, width = unit.weights.words(), unit.weights.bits
                 if unit.weights.style == "ultra":
-                    data = pack(words, bits)
+                    data = pack(words, width)
                     loaded.append(np.pad(data, ((0, 0), (0, -data.shape[1] % 4))).tobytes())
                     urams.append(unit.name)
                 else:
-                    made[f"rtl/{unit.name}.mem"] = hex_words(words, bits)
+                    made[f"rtl/{unit.name}.mem"] = hex_words(words, width)
             made |= {f"rtl/{name}": text for name, text in (unit.images() if unit else {}).items()}
             blocks.append(_block(instance))
         sections.append((_heading(design, owner), blocks))
@@ -60,16 +61,24 @@ def files(design: Design) -> dict[str, str | bytes]:
         made[WEIGHTS] = b"".join(loaded)
 
     wires = (wire for instance in design.instances for wire in instance.inputs)
+    sources = [(x, "nk_source") for x in design.inputs]
     values = {
         "top": TOP,
         "design": design,
         "sections": sections,
+        "interval": f"{design.interval:,}",
+        "latency": f"{design.latency:,}",
+        "patience": 2 * (design.interval + design.latency) + _GRACE,
+        "ends": sources + [(y, "nk_sink") for y in design.outputs],
+        "sinks": {y.port: i for i, y in enumerate([*design.outputs, *design.probes])},
         "urams": len(urams),
+        "last_uram": len(urams) - 1,
         "weight_beats": sum(map(len, loaded)) // 4,
         "streams": list(dict.fromkeys(wire.handshake for wire in wires)),
         "has_products": any(x.module == "nk_matrix" for x in design.instances),
         "quoted": _quoted,
-        "padded": lambda wire: 8 * ceil_div(wire.stream.width, 8),
+        "bits": bits,
+        "connections": _connections,
     }
     top = render(__package__, "rtl/top.sv.j2", **values)
     made |= library.files(__package__, {f"{TOP}.sv": top})
@@ -82,6 +91,11 @@ def files(design: Design) -> dict[str, str | bytes]:
 def _quoted(name: str) -> str:
     """A user's name, fit to stand inside a line comment."""
     return '"' + c.comment(name)[3:-3] + '"'
+
+
+def _connections(nets: dict[str, str]) -> str:
+    longest = max(map(len, nets))
+    return ",\n".join(f".{name:{longest}}({net})" for name, net in nets.items())
 
 
 def _heading(design: Design, layer: Layer | None) -> str:
@@ -105,11 +119,11 @@ def _joined(wires: tuple[Wire, ...], signal: str) -> str:
 def _block(instance: Instance) -> _Block:
     name, inputs, outputs = instance.name, instance.inputs, instance.outputs
     parameters = {key: _literal(value) for key, value in instance.parameters.items()}
-    data = [(outputs[0].stream.width, f"{name}_data")]
-    handshakes = [(0, f"{w.handshake}_valid, {w.handshake}_ready") for w in outputs]
+    data = f"{bits(outputs[0].stream.width)} {name}_data;"
+    handshakes = [f"{w.handshake}_valid, {w.handshake}_ready;" for w in outputs]
     if instance.module == "nk_recode":
         ports = {"data_i": _joined(inputs, "data"), "data_o": _joined(outputs, "data")}
-        return _Block(instance.module, name, parameters, ports, data)
+        return _Block(instance.module, name, parameters, ports, [data])
     ports = {
         "clk_i": "ap_clk",
         "rst_i": "rst",
@@ -126,9 +140,8 @@ def _block(instance: Instance) -> _Block:
     if instance.module == "nk_matrix":
         parameters["BEHAVIOURAL"] = "BEHAVIOURAL"
         ports |= {"weights_i": f"{name}_weights", "next_o": f"{name}_next"}
-    return _Block(
-        instance.module, name, parameters, ports, handshakes + data, str(outputs[0].stream)
-    )
+    signals = [*handshakes, f"{data}  // {outputs[0].stream}"]
+    return _Block(instance.module, name, parameters, ports, signals)
 
 
 def _memory(name: str, weights: Weights, urams: int) -> _Block:
@@ -144,6 +157,6 @@ def _memory(name: str, weights: Weights, urams: int) -> _Block:
     else:
         parameters |= {"BLOCK": _literal(weights.style == "block"), "FILE": f'"{name}.mem"'}
     ports |= {"next_i": f"{name}_next", "data_o": f"{name}_weights"}
-    signals = [(0, f"{name}_next"), (weights.width, f"{name}_weights")]
+    signals = [f"{name}_next;", f"{bits(weights.width)} {name}_weights;"]
     module = "nk_uram" if weights.style == "ultra" else "nk_rom"
     return _Block(module, f"{name}_weights", parameters, ports, signals)
