@@ -1,15 +1,15 @@
 """`report.html`: a build on one page, which needs no network and runs no script."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from netkiln.driver import outline, profiling, targets
 from netkiln.driver.executable import Executable
 from netkiln.hardware import parts
 from netkiln.ir import Array
-from netkiln.report import graph_layout, graph_view, pages
+from netkiln.report import graph_view, pages
 from netkiln.report.terminal import duration, size
 from netkiln.runtime import folder
 
@@ -18,30 +18,22 @@ PATH = folder.PAGE
 #: These have columns of their own, or belong to the cost.
 _OWN_COLUMNS = ("name", "kind", "sources", "output", "cycles", "flops")
 _SETTINGS = ("isa", "threads", "arch", "precision", "part", "clock_mhz")
+_REASONS = {"host_reasons": "On the host", "float_layers": "Left in floating point"}
 _COSTLIEST = 5
 _PROFILE_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class Costs:
-    """What each layer costs, in the best measure that there is."""
-
-    measure: str
-    values: Sequence[float]
-    texts: Sequence[str]
-
-    @staticmethod
-    def of(layers: Sequence[Mapping[str, Any]], seconds: Sequence[float] = ()) -> "Costs":
-        if seconds:
-            return Costs("time", seconds, list(map(duration, seconds)))
-        key = "cycles" if any("cycles" in row for row in layers) else "flops"
-        counts = [row.get(key) or 0 for row in layers]
-        return Costs(key.replace("flops", "operations"), counts, [f"{n:,}" for n in counts])
+class _Bar(NamedTuple):
+    share: float
+    style: str = ""
 
     @property
-    def costliest(self) -> list[int]:
-        order = sorted(range(len(self.values)), key=lambda i: -self.values[i])
-        return [i for i in order[:_COSTLIEST] if self.values[i]]
+    def text(self) -> str:
+        return f"{self.share:.1%}" if self.share < 1000 else "no room"
+
+    @property
+    def width(self) -> float:
+        return round(min(100 * self.share, 100), 1)
 
 
 def page(
@@ -56,28 +48,95 @@ def page(
     layers, seconds = report["layers"], []
     if feed is not None and built.manifest.target not in targets.HARDWARE:
         seconds = profiling.layer_seconds(built.runner.profile, feed, _PROFILE_SECONDS)
-    costs = Costs.of(layers, seconds)
-    columns = dict.fromkeys(key for row in layers for key in row if key not in _OWN_COLUMNS)
+    key = "cycles" if any("cycles" in row for row in layers) else "flops"
+    measure = "time" if seconds else key.replace("flops", "operations")
+    costs = seconds or [row.get(key) or 0 for row in layers]
+    streams = "interval_cycles" in report.get("predicted", {})
+    columns = [*dict.fromkeys(key for row in layers for key in row if key not in _OWN_COLUMNS)]
+    rows = [*_rows(layers, costs, columns, duration if seconds else cell, streams)]
+    order = sorted(range(len(costs)), key=lambda i: -costs[i])
+    costliest = [i for i in order[:_COSTLIEST] if costs[i]]
+    cards = [_verdict(checks), *(_card(*figure) for figure in figures(report, seconds))]
+    for i in costliest[:1]:
+        remark = f"{costs[i] / sum(costs):.0%} of the {measure}"
+        if streams:
+            remark = f"{next(iter(layers[i]['sources']), 'it')} sets the frame rate"
+        cards.append(_card("Bottleneck", layers[i]["name"], remark, rows[i]["id"]))
+    used = [(k, n, there, _Bar(x, "bad" if x > 1 else "")) for k, n, there, x in usage(report)]
+    if used:
+        kind, _, _, bar = max(used, key=lambda row: row[-1].share)
+        fit = "Fits" if bar.share <= 1 else "Does not fit"
+        remark = f"{bar.text} of the {report['part']}, by {kind}"
+        cards.append(_card("Resources", fit, remark, "resources", bar.style))
+    weights = model["weights"] if model else []
+    count = sum(w["count"] for w in weights)
     return pages.render(
         "report.html.j2",
         report=report,
         signature=folder.signature(built.manifest.inputs, built.manifest.outputs),
         checks=checks,
-        seconds=seconds,
         feed=feed,
-        settings={key: cell(report[key]) for key in _SETTINGS if report.get(key) is not None},
-        figures=figures(report, seconds),
-        costs=costs,
-        total=sum(costs.values) or 1,
-        most=max(costs.values, default=0) or 1,
-        columns=list(columns),
-        usage=usage(report),
-        weights=model["weights"] if model else [],
-        picture=model and graph_view.picture(model, report, costs.values),
-        box=(graph_layout.BOX_WIDTH, graph_layout.BOX_HEIGHT),
+        settings=[f"{x}: {cell(report[x])}" for x in _SETTINGS if report.get(x) is not None],
+        cards=cards,
+        measure=measure.capitalize(),
+        is_timed=bool(seconds),
+        is_predicted=measure == "cycles",
+        streams=streams,
+        layers=rows,
+        costliest=[rows[i] for i in costliest],
+        columns=columns,
+        usage=used,
+        weights=[(w, _Bar(w["zeros"] / w["count"])) for w in weights],
+        weight_count=count,
+        all_zeros=_Bar(sum(w["zeros"] for w in weights) / (count or 1)),
+        reasons=[
+            (key, title, [(name, why.removeprefix(name)) for name, why in report[key].items()])
+            for key, title in _REASONS.items()
+            if report.get(key)
+        ],
+        picture=model and graph_view.picture(model, report, costs),
         cell=cell,
         heading=heading,
     )
+
+
+def _rows(
+    layers: Sequence[Mapping[str, Any]],
+    costs: Sequence[float],
+    columns: Sequence[str],
+    written: Callable[[float], str],
+    streams: bool,
+) -> Iterator[dict[str, Any]]:
+    """The layers as the page shows them. Units that stream are busy for a share of a frame."""
+    total, most = sum(costs) or 1, max(costs, default=0) or 1
+    worst = costs.index(most) if any(costs) else None
+    for i, (row, cost) in enumerate(zip(layers, costs, strict=True)):
+        details = (cell(row.get(key)) for key in columns)
+        yield {
+            **row,
+            "id": f"layer-{i}",
+            "sources": ", ".join(x for x in row["sources"] if x != row["name"]),
+            "spaced_kind": row["kind"].replace(" + ", "+").replace("+", " + "),
+            "cost": written(cost),
+            "share": f"{cost / most:.1%} busy" if streams else f"{cost / total:.1%}",
+            "bar": _Bar(cost / most, "hot" if i == worst else ""),
+            "gflops": f"{row['flops'] / cost / 1e9:.1f}" if cost and row.get("flops") else "",
+            "details": [(x, "detail long" if len(x) > 20 else "detail") for x in details],
+        }
+
+
+def _card(title: str, value: str, remark: str, link: str = "", style: str = "") -> dict[str, str]:
+    style += " long" if len(value) > 18 else ""
+    return {"title": title, "value": value, "remark": remark, "link": link, "style": style}
+
+
+def _verdict(checks: Sequence[Any]) -> dict[str, str]:
+    card = partial(_card, "Verification", link="verification")
+    if failed := [row for row in checks if not row.ok]:
+        return card("Failed", f"at stage {failed[0].stage}", style="bad")
+    if checks:
+        return card("Passed", f"error on the check vectors: {cell(checks[-1].error)}", style="good")
+    return card("Not run", "build with --verify to check it")
 
 
 def figures(report: Mapping[str, Any], seconds: Sequence[float] = ()) -> list[tuple[str, ...]]:

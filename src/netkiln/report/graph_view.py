@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from netkiln.report import graph_layout
+from netkiln.report.graph_layout import BOX_HEIGHT, BOX_WIDTH
 
 Step = Mapping[str, Any]
 
 MAX_DRAWN = 4000
+_DEEPEST = 0.65
 
 
 @dataclass(eq=False)
@@ -28,13 +30,36 @@ class Box:
 
 def picture(
     outline: Mapping[str, Any], report: Mapping[str, Any], costs: Sequence[float]
-) -> tuple[list[Box], graph_layout.Drawing] | None:
+) -> tuple[list[dict[str, Any]], graph_layout.Drawing] | None:
     """None if there is too much to draw."""
     boxes = _boxes(outline, report, costs)
     if len(boxes) > MAX_DRAWN:
         return None
     number = {box: i for i, box in enumerate(boxes)}
-    return boxes, graph_layout.draw([sorted({number[x] for x in box.reads}) for box in boxes])
+    drawing = graph_layout.draw([sorted({number[x] for x in box.reads}) for box in boxes])
+    most = max(costs, default=0) or 1
+    return [_look(box, costs, most) for box in boxes], drawing
+
+
+def _look(box: Box, costs: Sequence[float], most: float) -> dict[str, Any]:
+    """A box's texts, cut to fit, and the attributes of its SVG elements."""
+    group = {"class": "end" if box.is_end else "host" if box.on_host else ""}
+    shape = {"width": BOX_WIDTH, "height": BOX_HEIGHT, "rx": BOX_HEIGHT // 2 if box.is_end else 5}
+    rectangles: list[Mapping[str, object]] = [shape]
+    if box.layer is not None:
+        group["href"] = f"#layer-{box.layer}"
+        heat = round(_DEEPEST * costs[box.layer] / most, 2)
+        rectangles.append({**shape, "class": "heat", "opacity": heat})
+    name = box.steps[0]["name"]
+    caption = box.steps[0]["type"] if box.is_end else ", ".join(x["kind"] for x in box.steps)
+    return {
+        "steps": box.steps,
+        "group": group,
+        "rectangles": rectangles,
+        "middle": BOX_WIDTH // 2,
+        "name": name if len(name) <= 27 else f"{name[:13]}…{name[-13:]}",
+        "caption": caption if len(caption) <= 31 else f"{caption[:30]}…",
+    }
 
 
 def _boxes(

@@ -37,17 +37,22 @@ def host_limit(found: Mapping[str, Any]) -> str:
 def page(found: Mapping[str, Any], command: str) -> str:
     """`command` is the one that builds a point."""
     headings, rows = table(found)
-    points = found["points"]
-    rates = _Axis([point["frames_per_second"] for point in points])
-    plots = []
+    styles = ["number" if x.startswith(">") else "" for x in headings]
+    rates = _Axis([point["frames_per_second"] for point in found["points"]], 250, -230)
+    points, plots = [], []
+    for point, row in zip(found["points"], rows, strict=True):
+        style = "bad" if point["share"] > 1 else "efficient" if point["efficient"] else "dominated"
+        mark = {"style": style, "y": rates.at(point["frames_per_second"]), "rate": row[3]}
+        cells = zip(row, styles, strict=True)
+        points.append(point | mark | {"cells": cells, "row_style": style if row[-1] else ""})
     for kind in _kinds(found):
         used, limit = [point["resources"][kind] for point in points], found["available"][kind]
         near = bool(limit) and limit <= 4 * max(used)
-        plots.append((kind, _Axis(used + [limit] * near), limit if near else None))
-    values = {"headings": headings, "rows": rows, "rates": rates, "plots": plots}
-    return pages.render(
-        "tradeoffs.html.j2", **found, **values, command=command, note=host_limit(found)
-    )
+        axis = _Axis(used + [limit] * near, 56, 300)
+        plots.append((kind.upper(), axis, near and axis.at(limit), zip(used, points, strict=True)))
+    titles = zip((x.lstrip(">") for x in headings), styles, strict=True)
+    values = {**found, "headings": titles, "points": points, "rates": rates, "plots": plots}
+    return pages.render("tradeoffs.html.j2", **values, command=command, note=host_limit(found))
 
 
 def _kinds(found: Mapping[str, Any]) -> list[str]:
@@ -57,22 +62,23 @@ def _kinds(found: Mapping[str, Any]) -> list[str]:
 class _Axis:
     """A logarithmic axis between round numbers. A zero lies at its start."""
 
-    def __init__(self, values: Sequence[float]) -> None:
+    def __init__(self, values: Sequence[float], start: int, length: int) -> None:
         low, high = min(n for n in values if n), max(values)
         low /= 1 if all(values) else 4
         decades = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
         steps = (1, 2, 5) if high / low < 50 else (1,)
         marks = [step * 10.0**decade for decade in decades for step in steps]
         first, last = max(n for n in marks if n <= low), min(n for n in marks if n > high)
-        self._ends = first, last
-        self.ticks = {n: _short(n) for n in marks if first <= n <= last}
+        self._ends, self._start, self._length = (first, last), start, length
+        self.ticks = {self.at(n): _short(n) for n in marks if first <= n <= last}
         if not all(values):
-            self.ticks[first] = "0"
+            self.ticks[start] = "0"
 
     def at(self, value: float) -> float:
-        """From 0 to 1."""
+        """The pixel at which `value` lies."""
         first, last = self._ends
-        return math.log(max(value, first) / first) / math.log(last / first)
+        share = math.log(max(value, first) / first) / math.log(last / first)
+        return round(self._start + self._length * share, 1)
 
 
 def _short(n: float) -> str:
