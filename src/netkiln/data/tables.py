@@ -72,7 +72,7 @@ def _split(
     start = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
     if start is None:
         raise InputError(f"{path} has no row of numbers")
-    for line, cells in rows[:start]:
+    for line, cells in rows[1:start]:
         pairs = zip_longest(cells, rows[start][1], fillvalue="")
         above = [cell for cell, below in pairs if _number(below) is not None]
         if above and all(map(_QUANTITY.fullmatch, above)):
