@@ -38,8 +38,13 @@ def open_onnxruntime(path: Path, feed: Feed, threads: int, exact_bytes: bool = F
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 3
+    graph = onnx.load(path, load_external_data=False).graph
+    # That path makes the weights unsigned, for which signed activations have no kernel.
+    signed = {x.name for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
+    if any(x.op_type.startswith("QLinear") and x.input[2] in signed for x in graph.node):
+        exact_bytes = False
     options.add_session_config_entry("session.x64quantprecision", str(int(exact_bytes)))
-    for declared in onnx.load(path, load_external_data=False).graph.input:
+    for declared in graph.input:
         shape = feed[declared.name].shape if declared.name in feed else ()
         for dim, value in zip(declared.type.tensor_type.shape.dim, shape, strict=False):
             if dim.dim_param:
