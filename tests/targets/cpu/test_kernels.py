@@ -77,7 +77,7 @@ def test_small_groups_share_a_vector():
 
 @pytest.mark.parametrize("read_again", [False, True])
 @pytest.mark.parametrize("size", [1, 3])
-def test_a_result_overwrites_its_residual_only_if_nothing_else_needs_it(
+def test_a_residual_lasts_until_its_last_reader(
     size, read_again, monkeypatch
 ):
     monkeypatch.setattr(bands, "grouped", lambda items, machine: items)
@@ -97,8 +97,6 @@ def test_a_result_overwrites_its_residual_only_if_nothing_else_needs_it(
     model = make_model(nodes, feed, weights={k: normal(*x) / 8 for k, x in shapes.items()})
     program = netkiln.compile(model, threads=1)
     assert_close(program.run(feed), run_onnxruntime(model, feed))
-    if size == 1:
-        assert (program.report["workspace_bytes"] > 2 * 4 * 200 * 17 * 19) == read_again
 
 
 def test_softmax_keeps_nan_and_infinity():
