@@ -77,9 +77,7 @@ def test_small_groups_share_a_vector():
 
 @pytest.mark.parametrize("read_again", [False, True])
 @pytest.mark.parametrize("size", [1, 3])
-def test_a_residual_lasts_until_its_last_reader(
-    size, read_again, monkeypatch
-):
+def test_a_residual_lasts_until_its_last_reader(size, read_again, monkeypatch):
     monkeypatch.setattr(bands, "grouped", lambda items, machine: items)
     pads = [size // 2] * 4
     nodes = [
