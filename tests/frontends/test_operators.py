@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+import netkiln
 from netkiln import reference
 from netkiln.frontends import read
 from netkiln.ops import Broadcast, Conv, Gather, Map, Normalize, Pad, Softmax
 from netkiln.passes.expand import expand_layers
-from tests.onnx_models import assert_close, normal, one_operator, run_onnxruntime
+from tests.onnx_models import assert_close, make_model, node, normal, one_operator, run_onnxruntime
 
 
 def check(op_type, x, *constants, open_axes=(), **attributes):
@@ -132,3 +133,10 @@ def test_an_old_prelu_has_a_slope_for_each_channel():
 def test_a_bool_that_decides_a_size_counts_as_a_number():
     graph = read(one_operator("OneHot", [3], True, [0, 1]))
     assert reference.run(graph, {"x": np.float32([0, 1, 0])})["y"].tolist() == [[1], [0], [1]]
+
+
+def test_conv_transpose_refuses_an_enormous_stride():
+    feed, weights = {"x": normal(1, 1, 1)}, {"w": normal(1, 1, 2)}
+    nodes = [node("ConvTranspose", ["x", "w"], ["y"], strides=[1 << 26])]
+    with pytest.raises(netkiln.Error, match="strides multiply to over 1,048,576"):
+        netkiln.read(make_model(nodes, feed, weights=weights))

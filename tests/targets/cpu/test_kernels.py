@@ -174,3 +174,26 @@ def test_short_axes_that_move_together_are_turned_as_one(shape, order):
     nodes = [node("Transpose", ["x"], ["a"], perm=order), node("Add", ["a", "b"], ["y"])]
     model = make_model(nodes, {"x": x}, weights={"b": normal(shape[order[-1]])})
     check(model, {"x": x}, "transpose")
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("kind", ["MatMul", "MatMulInteger"])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((3, 4), (4,)),
+        ((3, 4), (3, 1)),
+        ((3, 1), (4,)),
+        ((), (2, 3)),
+        ((2, 3, 2), (2,)),
+        ((), (1, 1)),
+    ],
+)
+def test_a_product_broadcasts_its_batches(left, right, kind, is_constant):
+    x, w = normal(*left, 5, 9), normal(*right, 9, 37, seed=1)
+    if kind == "MatMulInteger":
+        x, w = np.int8(x * 30), np.int8(w * 30)
+    feed = {"x": x} if is_constant else {"x": x, "w": w}
+    weights = {"w": w} if is_constant else {}
+    model = make_model([node(kind, ["x", "w"], ["y"])], feed, weights=weights)
+    check(model, feed, threads=1)

@@ -12,6 +12,8 @@ from netkiln.ops.build import add, apply, mul, positions, reshape, transpose
 from netkiln.ops.shapes import expect
 from netkiln.passes.streamline.affine_forms import Affine
 
+_MOST_PHASES = 1 << 20
+
 
 def channels_last(x: Node) -> Node:
     return build.move_axis(x, 1, -1)
@@ -80,6 +82,7 @@ def conv_transpose(x: Node, w: Node, bias: Node | None, window: Window, groups: 
     """
     expect(groups > 0 and w.shape[0] % groups == 0, f"cannot form {groups} groups", x, w)
     rank, strides, space = len(window.size), window.strides, x.shape[2:]
+    expect(prod(strides) <= _MOST_PHASES, f"its strides multiply to over {_MOST_PHASES:,}", x)
     wanted = transposed_space(window, space)
     dilations = tuple(d if s == 1 else 1 for d, s in zip(window.dilations, strides, strict=True))
     weights = _phase_weights(w, window, groups)
@@ -120,8 +123,9 @@ def _phase_taps(window: Window, axis: int, taps: int) -> list[range]:
     """For each phase along `axis`, which of the `taps` in `_phase_weights` are its own."""
     stride = window.strides[axis]
     gap = window.dilations[axis] if stride > 1 else 1
-    places = range((window.size[axis] - 1) * gap, -1, -gap)
-    found = ([taps - 1 - at // stride for at in places if at % stride == p] for p in range(stride))
+    found: list[list[int]] = [[] for _ in range(stride)]
+    for at in range((window.size[axis] - 1) * gap, -1, -gap):
+        found[at % stride].append(taps - 1 - at // stride)
     return [
         range(own[0], own[-1] + 1, gap // gcd(gap, stride)) if own else range(0) for own in found
     ]

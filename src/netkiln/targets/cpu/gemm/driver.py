@@ -43,6 +43,8 @@ class Driver(ABC):
     #: The header with the micro-kernel, and the type of its `sums`.
     header = "kernels/float.h"
     dtype: DType = FLOAT32
+    #: Without `sums` there is no epilogue, and the micro-kernel stores the results itself.
+    has_sums = True
     #: Room in `sums` after the tallest tile's.
     spare_sums = 0
     #: With more than one, the passes' sums are added in float64, so that no depth is too deep.
@@ -109,8 +111,9 @@ class Driver(ABC):
             if self.overlaps:
                 last = self.problem.columns - columns
                 out.let("first", dims.minimum(self.panel.index * columns, last))
-            room = self.heights[0] * columns + self.spare_sums
-            out.array(f"_Alignas(64) {c.storage(self.dtype)}", "sums", room)
+            if self.has_sums:
+                room = self.heights[0] * columns + self.spare_sums
+                out.array(f"_Alignas(64) {c.storage(self.dtype)}", "sums", room)
             if self.fetches_results:
                 self._fetch_results()
             count = f"height * {columns}"
@@ -118,7 +121,8 @@ class Driver(ABC):
             if self.passes != 1:
                 totals = f"(double *)scratch + (m - start) * {columns}"
                 out.line(f"if (!nk_add_pass(sums, {totals}, {count}, pass, passes)) continue;")
-            self.epilogue()
+            if self.has_sums:
+                self.epilogue()
         scratch = 8 * self.block * columns if self.passes != 1 else 0
         code = out.code(kind, items, cycles, self.header)
         return replace(code, flops=flops, scratch=scratch, notes=notes)

@@ -147,12 +147,16 @@ def padded_input(node: Node) -> Node:
 
 
 def pack(w: Node, problem: Problem, width: int) -> Node:
-    """The right operand as `[*batches, panel, depth, width]`, the last panel filled with zeros."""
+    """The right operand as `[*batches, panel, depth, width]`, the last panel filled with zeros.
+
+    A batch axis that the operand lacks has size 1.
+    """
     if problem.window:
         w = build.reshape(w, (problem.depth, *problem.batches, problem.columns))
         w = build.transpose(w, (1, 0, 2))
-    elif not problem.batches:
-        w = build.reshape(w, w.shape[-2:])
+    else:
+        rank = len(problem.batches) + 2
+        w = build.reshape(w, ((1,) * rank + w.shape)[-rank:])
     panels, zeros = ceil_div(problem.columns, width), (0,) * w.rank
     w = build.pad(w, zeros, (*zeros[1:], panels * width - problem.columns))
     return build.move_axis(build.reshape(w, (*w.shape[:-1], panels, width)), -2, -3)

@@ -97,6 +97,7 @@ class _IntegerDriver(Driver):
         self.layout, self.dot, self.steps = layout, layout.dot, layout.steps
         self.operands = x, panels, *_ = layout.operands(frame.anchor.inputs)
         self.dtype, self.spare_sums = frame.anchor.dtype, 3 * self.tile.lanes
+        self.has_sums = not layout.packed
         # Packed bits are filled up to whole words, which can take more panels than the columns do.
         self.panel, each = Loop.over("panel", panels.shape[-4]), self.dot.rows_a_sum
         sums = replace(self.tile, rows=self.tile.rows // each)
@@ -149,10 +150,6 @@ class _IntegerDriver(Driver):
         if lookup:
             entries = f"(const uint8_t *){self.frame.address(lookup, (0,))}"
             out.do("nk_look_up_bytes", "(uint8_t *)sums", f"height * {self.tile.columns}", entries)
-
-    def epilogue(self) -> None:
-        if not self.layout.packed:
-            super().epilogue()
 
     def _form(self, height: int) -> str:
         """While one panel is at work the next is fetched, spread evenly over the block's tiles."""

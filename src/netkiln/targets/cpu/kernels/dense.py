@@ -114,7 +114,8 @@ class Dense(CpuOp):
         if inputs[1].dtype != FLOAT32:
             pairs = panels.reshape(*panels.shape[:-1], self.tile.columns, 2)
             panels = np.moveaxis(pairs, -1, -2).reshape(*panels.shape[:-2], -1, self.tile.columns)
-        return self.problem.multiply(x, unpack(panels)[..., : self.problem.columns])
+        y = self.problem.multiply(x, unpack(panels)[..., : self.problem.columns])
+        return y.reshape(dims.static(self.result.shape))
 
     def access(self, operand: int) -> Access:
         large = dims.estimate(self.problem.depth, self.problem.columns) > _MAX_UNPACKED
