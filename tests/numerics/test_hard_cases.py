@@ -170,6 +170,22 @@ def layer_norm_of_constant_offset_and_filled_rows():
 
 
 @case
+def layer_norm_of_rows_that_start_with_an_outlier():
+    x = np.zeros((4, 4099), np.float32)
+    x[:, :2] = f32([-4.2183638, 0], [3000.7, 0], [-4.2183638, 4], [777.7, -700])
+    model = chain(x, ["LayerNormalization", np.ones(4099, np.float32)])
+    return model, formulas.normalized(x.astype(float), (1,))
+
+
+@case
+def norm_across_rows_that_start_with_an_outlier():
+    x = np.zeros((4099, 3), np.float32)
+    x[:2] = f32([3000.7, -4.2183638, 777.7], [0, 4, -700])
+    model = chain(x, ["MeanVarianceNormalization", {"axes": [0]}])
+    return model, formulas.normalized(x.astype(float), (0,), 1e-18)
+
+
+@case
 def spelled_out_layer_norm():
     x, last = hard_rows()[:2], [1]
     steps = ["ReduceMean", last], ["Neg"], ["Add", "x"], ["Pow", 2.0], ["ReduceMean", last]

@@ -52,22 +52,26 @@ NK_RARE void nk_normalize_wide(float *row, int64_t count, double epsilon) {
   for (int64_t j = 0; j < count; j++) row[j] = (float)((row[j] - mean) / deviation);
 }
 
-/* The padding is zero. A row is measured from its first element, so that a large offset costs no
-   digits and a constant row comes out as exactly zero. */
+/* The mean of x - offset. */
+NK_INLINE float nk_row_mean(const float *row, int64_t count, float offset) {
+  float sum = nk_row_sum(row, count / N * N, offset, 0);
+  for (int64_t j = count / N * N; j < count; j++) sum += row[j] - offset;
+  return sum / count;
+}
+
+/* The padding is zero. A rough mean is measured from the first element, so that a constant row
+   comes out as exactly zero. The rest is measured from that, so that neither a large offset nor an
+   outlier costs digits. */
 NK_INLINE void nk_normalize_rows(float *restrict x, int64_t rows, int64_t count, int64_t padded,
                                  float epsilon, float *restrict scales) {
+  NK_FOR_EACH_ROW scales[r] = x[r * padded] + nk_row_mean(x + r * padded, count, x[r * padded]);
   NK_FOR_EACH_ROW {
     float *const row = x + r * padded;
-    float sum = nk_row_sum(row, count / N * N, row[0], 0);
-    for (int64_t j = count / N * N; j < count; j++) sum += row[j] - row[0];
-    scales[r] = sum / count;
-  }
-  NK_FOR_EACH_ROW {
-    float *const row = x + r * padded;
-    const float first = row[0], mean = scales[r];
-    if (!(fabsf(mean) < 0x1p60f && fabsf(first) < 0x1p60f)) continue;
+    const float rough = scales[r], rest = nk_row_mean(row, count, rough);
+    scales[r] = NAN;
+    if (!(fabsf(rough) < 0x1p60f && fabsf(rest) < 0x1p60f)) continue;
     NK_ROLLED
-    for (int64_t j = 0; j < count; j++) row[j] = row[j] - first - mean;
+    for (int64_t j = 0; j < count; j++) row[j] = row[j] - rough - rest;
     scales[r] = 0;
   }
   NK_FOR_EACH_ROW {
