@@ -26,8 +26,8 @@ def device(request, monkeypatch):
 
 def check(path, feed, precision="f32"):
     program = netkiln.compile(path, "cuda", precision=precision)
-    expected = netkiln.compile(path).run(feed)
-    assert_close_to_largest(program.run(feed), expected, program.report["tolerance"])
+    expected = netkiln.compile(path).runner.run(feed)
+    assert_close_to_largest(program.runner.run(feed), expected, program.report["tolerance"])
 
 
 @pytest.mark.parametrize("precision", ["f32", "f16"])
