@@ -1,5 +1,7 @@
 """Small ONNX models, and ONNX Runtime as their oracle."""
 
+import gzip
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -61,6 +63,15 @@ def run_onnxruntime(model, feed, exact_bytes=False):
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feed), strict=True))
+
+
+def unpacked(path, folder):
+    """A shared model's file. One that is stored gzipped is written into `folder`."""
+    if path.exists():
+        return path
+    made = folder / path.name
+    made.write_bytes(gzip.decompress(path.with_name(f"{path.name}.gz").read_bytes()))
+    return made
 
 
 def normal(*shape, seed=0):

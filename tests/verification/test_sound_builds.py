@@ -1,12 +1,12 @@
 """No false alarms: a sound build of each third-party model passes `verify` and `make check`."""
 
-import gzip
 import subprocess
 
 import pytest
 
 import netkiln
 from tests.example import ROOT
+from tests.onnx_models import unpacked
 
 MODELS = ROOT.parent / "shared/models"
 REFUSED = {"invalid_int8_gemm.onnx", "createml_snacks.mlmodel"}
@@ -24,10 +24,7 @@ BUILDS += [(name, target) for name in IN_HARDWARE for target in ("dataflow", "ac
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "target"), BUILDS)
 def test_a_sound_build_passes_its_checks(name, target, shared, tmp_path):
-    path = shared / "models" / name
-    if path.suffix == ".gz":
-        packed, path = path, tmp_path / path.stem
-        path.write_bytes(gzip.decompress(packed.read_bytes()))
+    path = unpacked(shared / "models" / name.removesuffix(".gz"), tmp_path)
     verdict = netkiln.verify(path, target)
     assert verdict.ok, str(verdict)
     netkiln.compile(path, target).save(tmp_path / "build")

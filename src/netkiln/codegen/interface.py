@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from netkiln.codegen import c
+from netkiln.codegen.memory import ALIGNMENT
 from netkiln.ir import Dim, Graph, Node, TensorType, dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.dims import Atom, Symbol
@@ -23,9 +24,6 @@ ABI = 1
 
 #: The C files of the library that C programs link. Python needs the first, and `nk_python.c`.
 SOURCES = ("nk_model.c", "nk_public.c", "nk_weights.c")
-
-#: A workspace has this much to spare, so that the library can align it.
-_ALIGNMENT = 64
 
 _STATUSES = {
     "OK": "success",
@@ -148,8 +146,8 @@ class Interface:
             "largest_rank": max([1, *(len(y.type.shape) for y in self.results)]),
             "threads": threads,
             "libraries": "-lm -pthread" if threads > 1 else "-lm",
-            "alignment": _ALIGNMENT,
-            "workspace_size": None if workspace is None or self.sizes else workspace + _ALIGNMENT,
+            "alignment": ALIGNMENT,
+            "workspace_size": None if workspace is None or self.sizes else workspace + ALIGNMENT,
         }
         templates = {f"{self.name}.h": "public.h", "check/check.c": "check.c"}
         templates |= {path: path for path in ("nk_model.h", "nk_model.c", "nk_public.c")}

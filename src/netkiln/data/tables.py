@@ -184,11 +184,13 @@ def _delimiter(lines: list[str]) -> str:
 def _rows(path: Path, text: str, delimiter: str) -> list[_Row]:
     """The rows that hold anything but a comment, with their line numbers."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    kept = [(line, cells) for line, cells in rows if any(cells) and not _is_comment(cells)]
-    for line, cells in rows:
+    kept, comments = list[_Row](), list[_Row]()
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            (comments if _is_comment(cells) else kept).append((reader.line_num, cells))
+    for line, cells in comments:
         # Where spaces part the cells, the # that opens a comment is a cell of its own.
-        doubtful = any(cells) and _is_comment(cells) and (delimiter != " " or cells[0].strip("#"))
+        doubtful = delimiter != " " or cells[0].strip("#")
         if doubtful and kept and len(cells) == len(kept[-1][1]) and any(map(_is_numeric, cells)):
             raise InputError(
                 f"{path}, line {line} may be a comment or a sample; remove the line, or its #"

@@ -1,12 +1,10 @@
 """Real models against the cpu target: on a GPU, and at length under emulation."""
 
-import gzip
-
 import pytest
 
 import netkiln
 from netkiln.verification import samples
-from tests.onnx_models import assert_close_to_largest
+from tests.onnx_models import assert_close_to_largest, unpacked
 
 BENCHMARKS = ["resnet18", "resnet50", "mobilenet_v2", "minilm"]
 SHARED = ["qonnx/cnv_w1a1.onnx", "coreml/squeezenet_fp16.mlmodel"]
@@ -40,8 +38,5 @@ def test_benchmark_models_equal_cpu(device, name, precision):
 
 @pytest.mark.parametrize("name", SHARED)
 def test_quantised_and_core_ml_models_equal_cpu(device, name, shared, tmp_path):
-    path = shared / "models" / name
-    if not path.exists():
-        packed, path = path.with_name(f"{path.name}.gz"), tmp_path / path.name
-        path.write_bytes(gzip.decompress(packed.read_bytes()))
+    path = unpacked(shared / "models" / name, tmp_path)
     check(path, samples.take(netkiln.read(path), None).feed)
