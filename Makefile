@@ -3,11 +3,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 EXAMPLE := examples/shapes_w2a2.onnx
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# A machine with a GPU may have no network, so its goals install nothing.
+OFFLINE := PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-quantized bench-scaling bench-memory clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-quantized bench-scaling bench-memory clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -39,7 +41,7 @@ test-slow: $(VENV)/has-test system-tools
 	$(BIN)/pytest -n 2 -m "slow and not (peer or neon or synth)" $(ARGS)
 
 test-hard-data: $(VENV)/has-test
-	$(BIN)/pytest -n 2 -m hard_data tests/numerics $(ARGS)
+	$(BIN)/pytest -n 2 -m "hard_data and not gpu" tests/numerics $(ARGS)
 
 test-peer: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/pytest -m peer $(ARGS)
@@ -53,8 +55,11 @@ test-synth: $(VENV)/has-test $(VENV)/has-synth system-tools
 test-mobilenet: $(VENV)/has-test $(VENV)/has-peer system-tools
 	$(BIN)/pytest -s tests/targets/dataflow/test_mobilenet.py $(ARGS)
 
-test-gpu: $(VENV)/has-test $(VENV)/has-peer
-	$(BIN)/pytest -m gpu $(ARGS)
+check-gpu:
+	$(OFFLINE) -m tests.targets.cuda $(ARGS)
+
+test-gpu:
+	$(OFFLINE) -m tests.targets.cuda --parts kernels models sanitizer $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -68,8 +73,8 @@ bench: $(VENV)/has-test $(VENV)/has-peer $(VENV)/has-engines
 bench-coreml: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/python -m benchmarks.coreml
 
-bench-gpu: $(VENV)/has-test $(VENV)/has-peer
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+bench-gpu:
+	$(OFFLINE) -m benchmarks.gpu $(ARGS)
 
 bench-accel: $(VENV)/has-test $(VENV)/has-peer system-tools
 	$(BIN)/python -m benchmarks.accel $(ARGS)

@@ -1,6 +1,14 @@
+import os
 from pathlib import Path
 
 import pytest
+
+
+def pytest_runtest_setup(item):
+    """A rehearsal of the GPU's tests has set up the emulation for the whole run."""
+    has_gpu = Path("/dev/nvidiactl").exists() or "EMULATION_LIBRARY" in os.environ
+    if item.get_closest_marker("gpu") and not has_gpu:
+        pytest.skip("there is no NVIDIA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

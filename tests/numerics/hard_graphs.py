@@ -115,13 +115,13 @@ class HardGraph:
             values[name] = y.astype(np.float32).astype(float)
         return values[self.last].astype(self.dtype)
 
-    def oracle(self, x, rounding=ROUNDING):
+    def oracle(self, x):
         """The output, and each element's allowance. That is infinite where it is undetermined."""
         with np.errstate(all="ignore"):
             expected = self.run(x)
             want, spread = expected.astype(float), np.zeros(expected.shape)
             for run in range(NOISY_RUNS):
-                got = self.run(x, _Noise(run, rounding)).astype(float)
+                got = self.run(x, _Noise(run)).astype(float)
                 same = (got == want) | (np.isnan(got) & np.isnan(want))
                 gap = np.nan_to_num(abs(got - want), nan=np.inf, posinf=np.inf)
                 spread = np.maximum(spread, np.where(same, 0, gap))
@@ -131,12 +131,12 @@ class HardGraph:
 class _Noise:
     """Runs come in pairs with opposite signs, so that both sides of every value are tried."""
 
-    def __init__(self, run, rounding):
-        self.rng, self.sign, self.rounding = np.random.default_rng(run // 2), (-1) ** run, rounding
+    def __init__(self, run):
+        self.rng, self.sign = np.random.default_rng(run // 2), (-1) ** run
 
     def __call__(self, y, size):
         shares = self.sign * self.rng.choice((-1, 1), y.shape) * self.rng.uniform(0.5, 1.5, y.shape)
-        error = np.where((size > 0) & np.isfinite(y), self.rounding * size + 2 * DENORMAL, 0)
+        error = np.where((size > 0) & np.isfinite(y), ROUNDING * size + 2 * DENORMAL, 0)
         moved = np.where(error > 0, y + shares * error, np.where(y == 0, shares * 0.0, y))
         # Partial sums this large may overflow, in an order that nothing fixes.
         return np.where(np.isfinite(size) & (size > 3e38), self.sign * np.inf, moved)

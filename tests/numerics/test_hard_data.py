@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from netkiln.verification.tolerances import compare
-from tests.numerics.hard_graphs import ROUNDING, HardGraph
+from tests.numerics.hard_graphs import HardGraph
 from tests.onnx_models import assert_close, normal, run_onnxruntime, side_by_side
 
 #: One build holds this many graphs, and each is run on this many inputs.
@@ -12,31 +12,30 @@ GRAPHS, INPUTS = 10, 6
 LONG_RUN = 2000
 
 
-def faults(build, target, first):
-    """Every tenth build is of float16 graphs, whose products a GPU rounds to float16's digits."""
+def faults(build, first):
+    """Every tenth build is of float16 graphs."""
     half = first // GRAPHS % 10 == 9
     seeds = range(first, first + GRAPHS)
     graphs = [HardGraph(seed, np.float16 if half else np.float32) for seed in seeds]
     program = build(side_by_side([graph.model for graph in graphs]))
-    rounding = 2.0**-10 if half and target == "cuda" else ROUNDING
     for _ in range(INPUTS):
         inputs = [graph.hard_input() for graph in graphs]
         outputs = program.run({f"{i}/x": x for i, x in enumerate(inputs)}).values()
         for seed, graph, x, y in zip(seeds, graphs, inputs, outputs, strict=True):
-            expected, margin = graph.oracle(x, rounding)
+            expected, margin = graph.oracle(x)
             if not (distance := compare(y, expected, 2e-2 if half else 1e-4, margin)).ok:
                 kinds = " ".join(node.op_type for node in graph.nodes)
                 yield f"seed {seed} ({kinds}) {distance.detail}"
 
 
-def test_random_graphs_keep_the_contract(build, target):
-    assert list(faults(build, target, 0)) == []
+def test_random_graphs_keep_the_contract(build):
+    assert list(faults(build, 0)) == []
 
 
 @pytest.mark.hard_data
 @pytest.mark.parametrize("first", range(0, LONG_RUN, GRAPHS))
-def test_many_random_graphs_keep_the_contract(build, target, first):
-    assert list(faults(build, target, first)) == []
+def test_many_random_graphs_keep_the_contract(build, first):
+    assert list(faults(build, first)) == []
 
 
 def test_the_oracle_agrees_with_onnx_runtime_on_tame_data():

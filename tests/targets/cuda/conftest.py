@@ -19,12 +19,6 @@ class Switches(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in SWITCHES.split()]
 
 
-@pytest.fixture(autouse=True)
-def real_gpu(request):
-    if request.node.get_closest_marker("gpu") and not Path("/dev/nvidiactl").exists():
-        pytest.skip("there is no NVIDIA GPU")
-
-
 def build_emulation(folder):
     path = folder / "libemulation.so"
     sources = sorted(EMULATION.glob("*.cpp"))
@@ -56,3 +50,10 @@ def gpu(emulation):
     for name, value in before.items():
         setattr(switches, name, value)
     gc.collect()
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def device(request):
+    """The test runs on the emulated GPU, and under `make test-gpu` on a real one."""
+    if request.param == "emulated":
+        request.getfixturevalue("gpu")

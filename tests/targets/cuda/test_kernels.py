@@ -46,40 +46,40 @@ def sources(program, folder):
     return "".join(path.read_text() for path in folder.glob("nk_*.cu"))
 
 
-def test_a_small_padded_convolution_with_a_bias(gpu):
+def test_a_small_padded_convolution_with_a_bias(device):
     x = normal(4, 2, 5, 5)
     check(one_operator("Conv", x, normal(3, 2, 3, 3), normal(3), pads=[1] * 4), {"x": x})
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-def test_grouped_dilated_and_deep_products(gpu, precision, tmp_path):
+def test_grouped_dilated_and_deep_products(device, precision, tmp_path):
     program = check(*cases.convolutions(), precision)
     text = sources(program, tmp_path / "build")
     assert f"nk_product<nk_{precision}," in text and "nk_splits(" in text
 
 
-def test_depthwise_convolutions_and_pools(gpu):
+def test_depthwise_convolutions_and_pools(device):
     assert {"depthwise", "pool"} <= kinds(check(*cases.windows()))
 
 
-def test_short_and_long_rows_and_reductions(gpu):
+def test_short_and_long_rows_and_reductions(device):
     assert {"softmax", "normalize", "reduce"} <= kinds(check(*cases.reductions()))
 
 
-def test_top_k_arg_max_and_scatter_keep_their_order(gpu):
+def test_top_k_arg_max_and_scatter_keep_their_order(device):
     graph, feed = cases.orders()
     assert_close(netkiln.compile(graph, "cuda").run(feed), reference.run(graph, feed))
 
 
 @pytest.mark.parametrize("flags", ["", "-DNK_TENSOR_CORES=0"])
-def test_integer_products_are_exact(gpu, flags, monkeypatch, tmp_path):
+def test_integer_products_are_exact(device, flags, monkeypatch, tmp_path):
     monkeypatch.setenv("NVCC_PREPEND_FLAGS", flags)
     text = sources(check_exactly(*cases.integer_products()), tmp_path / "build")
     assert "nk_product<nk_u8," in text and "nk_product<nk_s8," in text
 
 
 @pytest.mark.parametrize("precision", ["f32", "f16"])
-def test_every_tile_gives_the_same_product(gpu, precision, monkeypatch):
+def test_every_tile_gives_the_same_product(device, precision, monkeypatch):
     choices = iter([(tile, 1 + i % 3) for i, tile in enumerate(tiles.TILES)])
     monkeypatch.setattr(tiles, "choose", lambda *sizes, **more: next(choices))
     layers = [
@@ -98,7 +98,7 @@ def test_an_open_batch_takes_small_and_large_tiles(gpu, precision):
         check(model, {"x": normal(batch, 3, 10, 10)}, precision)
 
 
-def test_indices_whose_terms_pass_32_bits_are_right(gpu):
+def test_indices_whose_terms_pass_32_bits_are_right(device):
     nodes = [
         node("Transpose", ["x"], ["t"]),
         node("Reshape", ["t", "flat"], ["once"]),
@@ -114,7 +114,7 @@ def test_indices_whose_terms_pass_32_bits_are_right(gpu):
     check(make_model(nodes, feed, ["sum", "cut"], constants), feed)
 
 
-def test_integer_arithmetic_wraps(gpu):
+def test_integer_arithmetic_wraps(device):
     nodes = [
         node("Mul", ["x", "large"], ["a"]),
         node("Add", ["a", "x"], ["b"]),
@@ -132,7 +132,7 @@ def test_integer_arithmetic_wraps(gpu):
     check_exactly(side_by_side(models), feed)
 
 
-def test_a_float16_model_multiplies_in_float32_by_default(gpu):
+def test_a_float16_model_multiplies_in_float32_by_default(device):
     """Rounding the product's operands to float16's digits would leave only the offset."""
     x, w = normal(5, 16).astype(np.float16), np.eye(16, 8) - np.eye(16, 8, -8)
     nodes = [
@@ -151,13 +151,13 @@ def test_f16_halves_the_images_between_layers():
     assert half["workspace_bytes"] < 0.6 * full["workspace_bytes"]
 
 
-def test_f16_keeps_weights_beyond_its_range(gpu):
+def test_f16_keeps_weights_beyond_its_range(device):
     scales = (np.float32(1e-8), np.float32(1e6))
     layers = [("MatMul", normal(5, 24) / x, (normal(24, 8) * x,), {}) for x in scales]
     check(*cases.side_by_side(layers), "f16")
 
 
-def test_f16_attention_keeps_a_mask_beyond_its_range(gpu):
+def test_f16_attention_keeps_a_mask_beyond_its_range(device):
     nodes = [
         node("Transpose", ["k"], ["kt"], perm=[0, 2, 1]),
         node("MatMul", ["q", "kt"], ["scores"]),
@@ -179,7 +179,7 @@ def test_a_recurrent_layer_is_one_graph(gpu, precision):
     assert gpu.graph_launches == graphs + 1
 
 
-def test_the_host_decides_branches_early_exits_and_sizes(gpu):
+def test_the_host_decides_branches_early_exits_and_sizes(device):
     model, feeds = cases.control_flow()
     program = netkiln.compile(model, "cuda")
     for feed in feeds:

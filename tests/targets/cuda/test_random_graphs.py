@@ -17,7 +17,7 @@ def check(seed, precision="f32"):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_cuda_equals_the_reference(gpu, seed):
+def test_cuda_equals_the_reference(device, seed):
     check(seed)
 
 
@@ -27,5 +27,5 @@ def test_cuda_equals_the_reference_on_many_graphs(gpu, seed):
     check(seed)
 
 
-def test_f16_stays_near_the_reference(gpu):
+def test_f16_stays_near_the_reference(device):
     check(9003, "f16")

@@ -3,7 +3,8 @@
 #ifndef NK_PTX_CUH
 #define NK_PTX_CUH
 
-#if __CUDA_ARCH__ >= 800
+#if defined(NK_TENSOR_CORES)
+#elif __CUDA_ARCH__ >= 800
 #define NK_TENSOR_CORES true
 #else
 #define NK_TENSOR_CORES false
