@@ -23,9 +23,8 @@ def write(folder, threads):
     limit = conditions.at_most(dims.size("n"), 500_000, "positions (Slice): the table is short")
     files, recipe = export.export(
         Graph({"x": x, "index": index}, {"y": build.add(x, 1)}, [limit], "lookup"),
-        {"plan.c": Path(__file__).with_name("lookup_plan.c").read_text()},
+        {GENERIC: {"plan.c": Path(__file__).with_name("lookup_plan.c").read_text()}},
         TABLE.tobytes(),
-        isa=GENERIC,
         threads=threads,
         statuses=["embed (Gather): an index is out of range", "memory is misaligned"],
         kernels=1,

@@ -1,5 +1,6 @@
 """The memory plan: intermediates share one arena, and constants one block of weights."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,12 +92,15 @@ class _Slots:
 
 
 def pack_weights(buffers: Iterable[Buffer]) -> tuple[bytes, dict[Buffer, int]]:
-    """The constants among `buffers`, in the order of their first use, and each one's offset."""
-    offsets, pieces, size = {}, [], 0
+    """The constants among `buffers`, in the order of their first use, and each one's offset.
+    Those with the same bytes lie in one place."""
+    offsets, pieces, size, places = {}, [], 0, dict[bytes, int]()
     for buffer in dict.fromkeys(buffers):
         if buffer.value is not None:
             data = np.ascontiguousarray(buffer.value).reshape(-1).view(np.uint8)
-            offsets[buffer] = size
-            pieces += [data.data, memoryview(bytes(-data.size % ALIGNMENT))]
-            size += aligned(data.size)
+            if (key := hashlib.sha256(data.data).digest()) not in places:
+                places[key] = size
+                pieces += [data.data, memoryview(bytes(-data.size % ALIGNMENT))]
+                size += aligned(data.size)
+            offsets[buffer] = places[key]
     return b"".join(pieces), offsets

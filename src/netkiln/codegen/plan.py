@@ -79,9 +79,16 @@ def _summary(step: Step[Code]) -> str:
 
 
 class Plan(ABC, Generic[Code]):
-    """`statuses` are the messages for the ways that a run can fail: the target's own first."""
+    """`statuses` are the messages for the ways that a run can fail: the target's own first.
+    Its weights start with `constants`, which another plan has packed."""
 
-    def __init__(self, graph: Graph, tree: list[Item], statuses: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        tree: list[Item],
+        statuses: Sequence[str | Condition] = (),
+        constants: Sequence[Buffer] = (),
+    ) -> None:
         self._sizes = SizeTable(graph)
         self.steps: list[Step[Code]] = []
         touched: list[list[Buffer]] = []
@@ -101,7 +108,8 @@ class Plan(ABC, Generic[Code]):
             numbers = {x.number for x in buffers if x.space == "output"}
             buffers += (spare for number, spare in self._unprobed.items() if number in numbers)
         self.arena = memory.plan_arena(touched)
-        self.weights, self._offsets = memory.pack_weights(b for some in touched for b in some)
+        self.constants = [*constants, *(b for x in touched for b in x if b.space == "weights")]
+        self.weights, self._offsets = memory.pack_weights(self.constants)
         self.statuses: list[str | Condition] = [*statuses]
         #: For each kernel's text, its name and the first step that runs it.
         self._functions: dict[str, tuple[str, Step[Code]]] = {}

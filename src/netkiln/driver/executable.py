@@ -28,7 +28,8 @@ class Executable:
         self.entry, self.graph, self.parts = entry, graph, parts
         self.checked_graph = checked_graph
         self.manifest = folder.Manifest.read(entry.path)
-        self.report: dict[str, Any] = folder.read_report(entry.path)
+        as_opened = getattr(targets.find(self.manifest.target), "as_opened", dict)
+        self.report: dict[str, Any] = as_opened(folder.read_report(entry.path))
         self.precision: str = self.report.get("precision", "f32")
         self.probed: Runner = (
             HardwareRunner(entry.path, self.manifest, self.report)

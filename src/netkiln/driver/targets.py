@@ -31,6 +31,8 @@ HARDWARE = ("dataflow", "accel")
 class Target(Protocol):
     """A target is a module with these names.
 
+    It may have `as_opened(report)`, if some of a report depends on where the build is opened.
+
     A hardware target's `open` gives a `hardware.protocol.Core`, and it may also have:
 
     - `declines(graph)`: the nodes that it refuses once it sees a segment whole, with the reasons;

@@ -262,18 +262,22 @@ def test_a_threshold_of_bytes_with_no_product_before_it():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 300))
 def test_many_random_networks_equal_the_reference(seed):
-    isas = ["native", "neon", *ISAS]
+    isas = ["native", "neon", "neon_i8mm", *ISAS]
     check(*random_network(seed), isa=isas[seed // 2 % len(isas)], threads=1 + seed % 3)
 
 
 @pytest.mark.neon
-@pytest.mark.parametrize("dot", [False, True])
+@pytest.mark.parametrize("isa", ["neon", "neon_dot", "neon_i8mm"])
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
     "case", [mobile_block, curved_network, binary_network, wide_network, random_network]
 )
-def test_neon_equals_the_reference(case, seed, dot, tmp_path):
-    make_check(*case(seed), tmp_path / "build", *ARM, isa="neon_dot" if dot else "neon")
+def test_neon_equals_the_reference(case, seed, isa, tmp_path):
+    make_check(*case(seed), tmp_path / "build", *ARM, isa=isa)
+
+
+def test_arm_matrix_products_mean_the_same_on_any_processor():
+    assert "conv int8 add" in check(*mobile_block(2, channels=21), isa="neon_i8mm")
 
 
 @pytest.mark.parametrize("space", [(5, 7), (9,)])

@@ -49,6 +49,6 @@ def test_micro_kernels_equal_plain_loops(program, compiler, isa, lanes, tmp_path
 
 @pytest.mark.neon
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
-@pytest.mark.parametrize("isa", ["neon", "neon_dot"])
+@pytest.mark.parametrize("isa", ["neon", "neon_dot", "neon_i8mm"])
 def test_arm_micro_kernels_equal_plain_loops(program, isa, tmp_path):
     check("qemu-aarch64", built(program, tmp_path, isa, 4, "aarch64-linux-gnu-gcc", "-static"))

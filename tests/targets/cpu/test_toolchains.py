@@ -75,6 +75,8 @@ def test_an_arm_build_passes_its_check(network, isa, tmp_path):
     [
         ("avx2", "qemu-x86_64 -cpu Nehalem", []),
         ("neon_dot", "qemu-aarch64 -cpu cortex-a53", ARM),
+        slow("neon_i8mm", "qemu-aarch64 -cpu neoverse-n1", ARM),
+        slow("avx512,avx2", "qemu-x86_64 -cpu Nehalem", []),
         slow("avx512", "qemu-x86_64 -cpu Haswell", []),
         slow("avx_vnni", "qemu-x86_64 -cpu Haswell", []),
         slow("avx512_bf16", "qemu-x86_64 -cpu Nehalem", ["CC=clang"]),

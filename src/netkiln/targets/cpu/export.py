@@ -16,7 +16,8 @@ from netkiln.runtime import toolchain
 from netkiln.runtime.build import Runner
 from netkiln.runtime.native import NativeRunner
 from netkiln.runtime.templates import render, source
-from netkiln.targets.cpu.isa import InstructionSet, selector
+from netkiln.targets.cpu import dispatch
+from netkiln.targets.cpu.isa import GENERIC, InstructionSet, selector
 
 _PACKAGE = "netkiln.targets.cpu"
 _LIBRARY = "nk_library.c"
@@ -31,27 +32,29 @@ _INCLUDE = re.compile(r'^#(?:include|define \w+) "([\w./]+\.h)"$', re.MULTILINE)
 
 def export(
     graph: Graph,
-    plan: Mapping[str, str],
+    plans: Mapping[InstructionSet, Mapping[str, str]],
     weights: bytes,
     *,
-    isa: InstructionSet,
     threads: int,
     statuses: Sequence[str | Condition],
     kernels: int,
     workspace: int | None = None,
     name: str | None = None,
 ) -> tuple[dict[str, str | bytes], dict[str, Any]]:
-    """The files and recipe of a build. `plan` defines what `nk_model.h` asks of it.
+    """The files and recipe of a build. Each plan, best first, defines what `nk_model.h` asks of it.
 
-    `workspace` is the plan's, where that is fixed: it becomes a constant in the header.
+    `workspace` is the most that a plan needs, where that is fixed: it becomes a constant in the
+    header. With several plans, the recipe lists `levels`, each of which says how to compile one.
     """
-    model = interface.Interface(graph, statuses, taken=plan, name=name, checks_cpu=True)
+    is_list, isa = len(plans) > 1, next(iter(plans))
+    if is_list:
+        isa, plans = GENERIC, {x: dispatch.level_plan(plan, x) for x, plan in plans.items()}
+    own = {path: text for plan in plans.values() for path, text in plan.items()}
+    model = interface.Interface(graph, statuses, taken=own, name=name, checks_cpu=True)
+    own |= dispatch.files([*plans], model.name) if is_list else {"nk_isa.h": selector(isa.lanes)}
     pool = ["threads.c"] * (threads > 1)
-    units = [path for path in plan if path.endswith(".c")]
-    files = model.files(weights, threads, workspace) | dict(plan)
-    files |= {"nk_isa.h": selector(isa.lanes)} | {
-        path: source(_PACKAGE, f"c/{path}") for path in pool
-    }
+    files = model.files(weights, threads, workspace) | own
+    files |= {path: source(_PACKAGE, f"c/{path}") for path in pool}
     files |= _headers(files)
     files["Makefile"] = render(
         _PACKAGE,
@@ -59,13 +62,26 @@ def export(
         name=model.name,
         flags=shlex.join([*isa.flags, "-fPIC", *["-pthread"] * (threads > 1)]),
         headers=[path for path in files if path.endswith(".h")],
-        sources=[*units, *pool, *interface.SOURCES],
+        sources=[*_units(own), *pool, *interface.SOURCES],
+        levels=[
+            (_units(plan), extra)
+            for x, plan in plans.items()
+            if (extra := x.flags[len(isa.flags) :])
+        ],
     )
-    smallest, *others = sorted(units, key=lambda path: len(plan[path]))
-    joined = ["nk_model.c", "nk_python.c", *pool, smallest]
-    files[_LIBRARY] = _LIBRARY_HEAD + "".join(f'#include "{path}"\n' for path in joined)
-    library = {"sources": [_LIBRARY, *others], "joined": joined, "flags": list(isa.flags)}
-    return files, model.recipe(weights, kernels) | library | {"threads": threads}
+    libraries = []
+    for level, plan in plans.items():
+        smallest, *others = sorted(_units(plan), key=lambda path: len(plan[path]))
+        joined = ["nk_model.c", "nk_python.c", *pool, smallest]
+        first = dispatch.renamed(_LIBRARY, level) if is_list else _LIBRARY
+        files[first] = _LIBRARY_HEAD + "".join(f'#include "{path}"\n' for path in joined)
+        libraries.append({"sources": [first, *others], "joined": joined, "flags": [*level.flags]})
+    recipe = model.recipe(weights, kernels) | {"threads": threads}
+    return files, recipe | ({"levels": libraries} if is_list else libraries[0])
+
+
+def _units(files: Mapping[str, str]) -> list[str]:
+    return [path for path in files if path.endswith(".c")]
 
 
 def _headers(files: Mapping[str, str | bytes]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 The kernels ask a record what the processor can do, never which processor it is.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ _FLAGS = ("-O3", "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-ffp-contr
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
+    #: The first of the sets that it extends. One C compiler serves a family, and `generic`.
+    family: str = ""
     #: Its names in /proc/cpuinfo, and the C compiler's flags for it.
     features: tuple[str, ...] = ()
     flags: tuple[str, ...] = _FLAGS
@@ -31,6 +34,8 @@ class InstructionSet:
     #: or after `widening` them. The activations are unsigned unless `signed_bytes`.
     byte_products: Literal["exact", "saturating", "widening"] = "widening"
     signed_bytes: bool = False
+    #: Whether one instruction multiplies eight bytes of two rows by those of two columns.
+    has_byte_matrices: bool = False
     #: Whether it counts bits by looking four at a time up in a table.
     counts_nibbles: bool = False
     #: The instructions for one word of bytes, of bits, and of bits under a mask.
@@ -42,7 +47,7 @@ class InstructionSet:
         """Its features, flags, macros and tests add to this one's. Other changes replace."""
         for field in ("features", "flags", "macros", "tests"):
             changes[field] = getattr(self, field) + tuple(changes.get(field, ()))
-        return replace(self, name=name, **changes)
+        return replace(self, name=name, family=self.family or name, **changes)
 
 
 GENERIC = InstructionSet("generic")
@@ -64,6 +69,14 @@ NEON_DOT = NEON.extended(
     tests=["NK_HAS(nk_hwcap(), 1 << 20)"],
     byte_products="exact",
     byte_cost=1.1,
+)
+NEON_I8MM = NEON_DOT.extended(
+    "neon_i8mm",
+    features=["i8mm"],
+    flags=["-DNK_NEON_I8MM"],
+    macros=["NK_NEON_I8MM"],
+    tests=["nk_has_i8mm()"],
+    has_byte_matrices=True,
 )
 AVX2 = GENERIC.extended(
     "avx2",
@@ -138,6 +151,7 @@ _BEST_FIRST = (
     AVX512,
     AVX_VNNI,
     AVX2,
+    NEON_I8MM,
     NEON_DOT,
     NEON,
     GENERIC,
@@ -154,6 +168,17 @@ def find(name: str) -> InstructionSet:
     return INSTRUCTION_SETS[runnable()[0] if name == "native" else name]
 
 
+def levels(names: Sequence[str]) -> list[InstructionSet]:
+    """The sets with these names, best first."""
+    wanted = {find(name) for name in names}
+    return [isa for isa in _BEST_FIRST if isa in wanted]
+
+
+def at_home(names: Sequence[str]) -> str:
+    """The first of `names` that this processor has, or else the last."""
+    return next((name for name in names if name in runnable()), names[-1])
+
+
 def selector(lanes: int) -> str:
     """`nk_isa.h`: it picks the best header that the C compiler's own target allows."""
     lines = [
@@ -166,6 +191,22 @@ def selector(lanes: int) -> str:
             f"#{'elif' if number else 'if'} {' && '.join(isa.macros) or 1}",
             f"#define NK_WIDTH {isa.lanes}",
             f'#define NK_ISA_HEADER "isa/{isa.name}.h"',
-            "#define NK_ISA_TEST (" + (" && \\\n    ".join(isa.tests) or "1") + ")",
+            f"#define NK_ISA_TEST {_test(isa)}",
         ]
     return "\n".join([*lines, "#endif", ""])
+
+
+def chooser(sets: Sequence[InstructionSet]) -> str:
+    """`nk_isa.h` for the files that several levels share. A level's own have a `selector`."""
+    choices = "".join(f"{_test(isa)} ? {n} : \\\n  " for n, isa in enumerate(sets, 1))
+    lines = [
+        f"/* The test counts from 1 through {', '.join(isa.name for isa in sets)}. */",
+        "#ifndef NK_LANES",
+        f"#define NK_WIDTH {sets[0].lanes}",
+        f"#define NK_ISA_TEST ({choices}0)",
+    ]
+    return "\n".join([*lines, "#endif", ""])
+
+
+def _test(isa: InstructionSet) -> str:
+    return "(" + (" && \\\n    ".join(isa.tests) or "1") + ")"

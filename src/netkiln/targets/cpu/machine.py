@@ -26,8 +26,11 @@ class Machine:
 
     @staticmethod
     def of(options: Options, graph: Graph) -> "Machine":
-        """An instruction set without bfloat16 products keeps to float32."""
-        chosen = isa.find(options.isa)
+        """An instruction set without bfloat16 products keeps to float32.
+
+        Of several, this is the one that runs here.
+        """
+        chosen = isa.find(isa.at_home(options.levels))
         return Machine(
             chosen,
             options.threads or cores(),

@@ -1,11 +1,12 @@
 """The cpu target's options."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from netkiln.codegen.interface import check_name
 from netkiln.ir.errors import OptionError
-from netkiln.targets.cpu.isa import INSTRUCTION_SETS
+from netkiln.targets.cpu.isa import INSTRUCTION_SETS, levels
 
 _MAX_THREADS = 1024
 _CHOICES = {"isa": ("native", *INSTRUCTION_SETS), "precision": ("f32", "bf16")}
@@ -40,8 +41,11 @@ class Options:
     threads: int | None = field(
         default=None, metadata={"help": "Threads to run on; by default, the available cores."}
     )
-    isa: str = field(
-        default="native", metadata={"help": f"Instruction set: {', '.join(_CHOICES['isa'])}."}
+    isa: str | Sequence[str] = field(
+        default="native",
+        metadata={
+            "help": f"Instruction set, or several with commas: {', '.join(_CHOICES['isa'])}."
+        },
     )
     precision: str = field(default="f32", metadata={"help": "Precision of products: f32, bf16."})
     sparse: str = field(
@@ -58,6 +62,28 @@ class Options:
         if type(threads) is not int or not 1 <= threads <= _MAX_THREADS:
             raise OptionError(f"threads must be from 1 to {_MAX_THREADS}, not {self.threads!r}")
         Sparsity.of(self.sparse)
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise OptionError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        for name, value in (("precision", self.precision), *(("isa", x) for x in self._listed)):
+            if not isinstance(value, str) or value not in _CHOICES[name]:
+                raise OptionError(
+                    f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}"
+                )
+        if len(families := {x.family for x in levels(self._listed)} - {""}) > 1:
+            raise OptionError(
+                f"isa cannot list both {' and '.join(sorted(families)[:2])} sets, "
+                "because no one C compiler serves both. Make a build for each"
+            )
+        if self.precision != "f32" and len(self.levels) > 1:
+            raise OptionError(
+                f"precision {self.precision} needs a single isa, because a build has one tolerance"
+            )
+
+    @property
+    def levels(self) -> list[str]:
+        """The instruction sets that `isa` names, best first."""
+        return [x.name for x in levels(self._listed)]
+
+    @property
+    def _listed(self) -> Sequence[str]:
+        if isinstance(self.isa, str):
+            return [name.strip() for name in self.isa.split(",")]
+        return self.isa if isinstance(self.isa, list | tuple) and self.isa else [repr(self.isa)]

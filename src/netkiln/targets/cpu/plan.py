@@ -23,9 +23,10 @@ def _share(code: Code) -> Dim:
 
 
 class Plan(plan.Plan[Code]):
-    def __init__(self, graph: Graph, machine: Machine) -> None:
-        self._machine = machine
-        super().__init__(graph, bands.grouped(program.items(graph), machine))
+    def __init__(self, graph: Graph, machine: Machine, earlier: "Plan | None" = None) -> None:
+        """It adds to the weights and statuses of an `earlier` plan for the same build."""
+        self._machine, tree = machine, bands.grouped(program.items(graph), machine)
+        super().__init__(graph, tree, *(earlier.statuses, earlier.constants) if earlier else ())
 
     @property
     def is_serial(self) -> bool:

@@ -55,6 +55,24 @@ TEST products(nk_integer_form form, int words, const int32_t *outliers) {
   }
 }
 
+TEST matrices(int words) {
+  const nk_integer_form form = FORM(.dot = NK_SIGNED_MATRICES, .runs = 2, .planes = 1);
+  FOR(j, COLUMNS) table[0][j] = between(-99, 99);
+  EACH_PART {
+    nk_ints c[NK_MAX_SUMS];
+    nk_start(form, c, table[0] + part);
+    nk_integer_tile(form, c, part, rows, runs, words, w, NULL, NULL);
+    nk_store_sums(form, c, part, sums[0]);
+  }
+  FOR(r, ROWS) FOR(j, COLUMNS) {
+    int total = table[0][j];
+    FOR(run, 2) FOR(k, 8 * words)
+      total += ((const int8_t *)rows[r])[runs[run] + k] *
+               (int8_t)w[8 * ((run * words + k / 8) * COLUMNS + j) + k % 8];
+    expect(sums[r][j], total, 0);
+  }
+}
+
 /* One entry, for the second vector. */
 TEST outliers(void) {
   enum { SIZE = 2 + 2 * NK_LANES };
@@ -150,6 +168,7 @@ int main(void) {
   draw(255, 0, 255);
   PRODUCTS(9, .dot = NK_UNSIGNED_BYTES, .runs = 3, .planes = 1);
   PRODUCTS(9, .dot = NK_SIGNED_BYTES, .runs = 2, .planes = 1);
+  RUN(matrices(5));
   PRODUCTS(5, .dot = NK_SHORTS, .runs = 1, .planes = 1);
   PRODUCTS(40, .dot = NK_BITS, .burst = 31, .runs = 2, .planes = 1);
   PRODUCTS(20, .dot = NK_MASKED_BITS, .burst = 15, .runs = 2, .planes = 2, .negative = 1);

@@ -15,6 +15,7 @@ from netkiln.targets.cpu.isa import InstructionSet
 Kind: TypeAlias = Literal[
     "unsigned_bytes",
     "signed_bytes",
+    "signed_matrices",
     "shorts",
     "bits",
     "masked_bits",
@@ -32,6 +33,7 @@ _UINT8, _INT8, _INT16 = map(np.dtype, ("uint8", "int8", "int16"))
 _TYPES: dict[Kind, tuple[DType, DType]] = {
     "unsigned_bytes": (_UINT8, _INT8),
     "signed_bytes": (_INT8, _INT8),
+    "signed_matrices": (_INT8, _INT8),
     "shorts": (_INT16, _INT16),
     "bits": (_UINT8, _UINT8),
     "masked_bits": (_UINT8, _UINT8),
@@ -129,9 +131,13 @@ class Dot:
         return winograd.RESULTS if self.is_winograd else 1
 
     @property
+    def word_bytes(self) -> int:
+        return 8 if self.kind == "signed_matrices" else 4
+
+    @property
     def per_word(self) -> int:
         """How many elements of the weights make a word."""
-        return 4 // self.weights.itemsize
+        return self.word_bytes // self.weights.itemsize
 
     @property
     def loads(self) -> int:
@@ -184,6 +190,8 @@ def choose(node: Node, isa: InstructionSet) -> Dot | None:
     if base is not None and w.range.within(Range.of_type(_INT8)):
         largest = max(abs(values.low - base), abs(values.high - base))
         burst = Range.of_type(_INT16).high // max(2 * largest * max(-w.range.low, w.range.high), 1)
+        if isa.has_byte_matrices and _suits_matrices(node):
+            return Dot("signed_matrices", base)
         if burst or isa.byte_products != "saturating":
             return Dot(kind, base, burst)
         if _is_single(node) and not winograd.suits(node) and outliers.pays(w.op.value, isa.lanes):
@@ -220,6 +228,13 @@ def _base(values: Range, dtype: DType) -> int | None:
 def _is_single(node: Node) -> bool:
     """Whether the weights are one matrix, with no groups or batches."""
     return node.op.groups == 1 if isinstance(node.op, Conv) else node.inputs[1].rank == 2
+
+
+def _suits_matrices(node: Node) -> bool:
+    """They take two rows and eight terms at a time."""
+    w = node.inputs[1]
+    run = dims.estimate(w.shape[-2], *w.shape[-3:-2] if isinstance(node.op, Conv) else ())
+    return dims.estimate(*node.shape[:-1]) > 1 and run > 4
 
 
 def _suits_bits(node: Node, values: Range) -> bool:

@@ -65,7 +65,8 @@ def _sums(layout: Layout, operands: Operands[Array], batch: tuple[int, ...]) -> 
     rows = range(0, dims.estimate(*layout.problem.rows), dot.rows_a_sum)
     corners = (layout.problem.row_start(x.shape, batch, row) for row in rows)
     starts = np.array([indices.dot(corner, strides) for corner in corners], INT64) * x.itemsize
-    length = w.shape[1] if dot.is_depthwise else 4 * words * (dot.planes.count if dot.planes else 1)
+    planes = dot.planes.count if dot.planes else 1
+    length = w.shape[1] if dot.is_depthwise else dot.word_bytes * words * planes
 
     def products(runs: tuple[int, ...], offset: int, w: Array) -> Array:
         seen = (

@@ -37,17 +37,24 @@ def choose_tile(problem: Problem, dot: Dot, machine: Machine, packed: Planes | N
     rows, columns = dims.product(problem.rows) // dot.rows_a_sum, dims.estimate(problem.columns)
     terms_a_word = dot.planes.per_word // 2 if dot.planes else dot.per_word
     registers = machine.isa.registers - dot.spare_registers(machine.isa)
+    together = dot.word_bytes // 4  # Rows in one instruction, and registers for a vector's weights.
+    held = dot.loads * together
 
     def step(height: int, vectors: int) -> float:
+        height += -height % together
         once = (_ROW_COST * height + _TILE_COST) * terms_a_word / dims.estimate(problem.depth)
         loads = 0.2 * height + 0.4 * vectors * dot.loads
         return max(height * vectors, cost.IN_FLIGHT) + loads + once
 
     tiles = (
-        Tile(height + 1, vectors, machine.lanes)
+        Tile(height, vectors, machine.lanes)
         for vectors in ([4] if dot.is_paired else range(1, _MAX_TILE + 1))
         if not packed or packed.is_tiled_by(vectors * machine.lanes, columns)
-        for height in range(min(max(registers // vectors - dot.loads, bool(packed)), _MAX_TILE))
+        for height in range(
+            together,
+            min(max(registers // vectors - held, together * bool(packed)), _MAX_TILE) + 1,
+            together,
+        )
     )
     best = fastest(tiles, rows, columns, step)
     return replace(best, rows=best.rows * dot.rows_a_sum)
@@ -163,7 +170,8 @@ class _IntegerDriver(Driver):
             rows=height,
             vectors=tile.vectors,
             runs=self.run_count,
-            prefetch=min(ceil_div(4 * tile.columns * dot.loads, turns), _CACHE_LINE) * fetches,
+            prefetch=min(ceil_div(dot.word_bytes * tile.columns * dot.loads, turns), _CACHE_LINE)
+            * fetches,
             planes=planes.count,
             negative=planes.negative,
             nibbles=planes.nibbles,

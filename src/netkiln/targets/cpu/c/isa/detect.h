@@ -29,8 +29,20 @@ static inline unsigned nk_saved_registers(void) {
 #elif defined(__linux__) && NK_WIDTH > 1
 #include <sys/auxv.h>
 #define nk_hwcap() getauxval(AT_HWCAP)
+#define nk_has_i8mm() NK_HAS(getauxval(AT_HWCAP2), 1 << 13)
+#elif defined(__APPLE__)
+#include <stddef.h>
+int sysctlbyname(const char *, void *, size_t *, void *, size_t);
+#define nk_hwcap() (~0ul)
+
+static inline int nk_has_i8mm(void) {
+  int has = 0;
+  size_t size = sizeof has;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &size, NULL, 0) == 0 && has;
+}
 #else
 #define nk_hwcap() (~0ul)
+#define nk_has_i8mm() 1
 #endif
 
 #ifndef NK_PORTABLE_END
@@ -39,10 +51,11 @@ static inline unsigned nk_saved_registers(void) {
 
 #define NK_HAS(word, bits) (((word) & (bits)) == (bits))
 
-/* A virtual machine takes many microseconds to answer, so the answer is kept. */
-static int nk_cpu_is_supported(void) {
-  static int known;
-  int answer = __atomic_load_n(&known, __ATOMIC_RELAXED);
-  if (!answer) __atomic_store_n(&known, answer = NK_ISA_TEST ? 1 : -1, __ATOMIC_RELAXED);
-  return answer > 0;
+/* Which of the build's instruction sets runs here, counted from 1, or 0 if none does. A virtual
+   machine takes many microseconds to answer, so the answer is kept. */
+static int nk_cpu_level(void) {
+  static int known = -1;
+  int level = __atomic_load_n(&known, __ATOMIC_RELAXED);
+  if (level < 0) __atomic_store_n(&known, level = NK_ISA_TEST, __ATOMIC_RELAXED);
+  return level;
 }

@@ -7,6 +7,7 @@
 typedef enum {
   NK_UNSIGNED_BYTES,
   NK_SIGNED_BYTES,
+  NK_SIGNED_MATRICES, /* the same in words of 64 bits: see nk_add_matrices */
   NK_SHORTS,
   NK_BITS,        /* counts the bits that differ */
   NK_MASKED_BITS, /* the same, where a second word of weights has ones */
@@ -70,7 +71,7 @@ NK_INLINE nk_ints nk_step(nk_integer_form form, nk_ints c, const uint8_t *x, int
   if (form.dot == NK_MASKED_BITS)
     return nk_count_bits(c, nk_masked_difference(x, a, w, mask), down, form.nibbles);
   if (nk_is_narrow(form)) return nk_dot_to_shorts(c, a, w);
-  return nk_dot_word(c, word, w, form.dot == NK_SIGNED_BYTES, form.burst > 0);
+  return nk_dot_word(c, word, w, form.dot != NK_UNSIGNED_BYTES, form.burst > 0);
 }
 
 /* Where a tile is in its panel, and how far its prefetching has got. */
@@ -108,6 +109,51 @@ NK_INLINE void nk_add_run(nk_integer_form form, nk_ints *c, int part, const uint
   }
 }
 
+/* Adds the products of `words` words of eight bytes, from `begin` bytes into each row. Where an
+   instruction takes two rows by two columns, `c` must be as nk_swap_blocks leaves it. */
+NK_INLINE void nk_add_matrices(nk_integer_form form, nk_ints *c, int part, const uint8_t *const *x,
+                               int64_t begin, int64_t words, nk_cursor *at) {
+  NK_ROLLED
+  for (int64_t k = begin; k != begin + 8 * words; k += 8) {
+    const uint8_t *const w = at->weights + 8 * part;
+    nk_ints weights[NK_MAX_TILE][2];
+    at->weights += 8 * form.vectors * NK_LANES;
+    if (form.prefetch) __builtin_prefetch(at->ahead += form.prefetch, 0, 2);
+#ifdef nk_dot_matrices
+    NK_FOR_VECTORS(form) NK_FOR(half, 2)
+      weights[j][half] = nk_load_ints(w + 8 * j * NK_LANES + 16 * half);
+    NK_FOR(pair, (form.rows + 1) / 2) {
+      const int r = 2 * pair;
+      const nk_ints a = nk_load_halves(x[r] + k, x[r + 1 < form.rows ? r + 1 : r] + k);
+      NK_FOR_VECTORS(form) NK_FOR(half, 2) {
+        nk_ints *const sum = c + (r + half) * form.vectors + j;
+        *sum = nk_dot_matrices(*sum, a, weights[j][half]);
+      }
+      NK_IN_ORDER();
+    }
+#else
+    NK_FOR_VECTORS(form) NK_FOR(half, 2) NK_FOR(lane, NK_WIDTH)
+      memcpy((char *)&weights[j][half] + 4 * lane, w + 8 * (j * NK_LANES + lane) + 4 * half, 4);
+    NK_FOR_ROWS(form) NK_FOR_VECTORS(form) NK_FOR(half, 2) {
+      nk_ints *const sum = c + r * form.vectors + j;
+      *sum = nk_step(form, *sum, x[r] + k + 4 * half, 0, weights[j][half], nk_all(0), 0);
+    }
+#endif
+  }
+}
+
+/* Turns each two rows of sums into blocks of 2 x 2, or back. An odd row gets a spare one. */
+NK_INLINE void nk_swap_blocks(nk_integer_form form, nk_ints *c) {
+  (void)form, (void)c;
+#ifdef nk_dot_matrices
+  NK_FOR(pair, (form.rows + 1) / 2) NK_FOR_VECTORS(form) {
+    nk_ints *const first = c + 2 * pair * form.vectors + j;
+    const nk_ints a = first[0], b = first[form.vectors];
+    NK_FOR(half, 2) first[half * form.vectors] = nk_join_halves(a, b, half);
+  }
+#endif
+}
+
 /* The weights that a panel lacks, since they could make a product of bytes saturate. An entry
    holds a few of one vector's, for the NK_LANES words from `offset` bytes into a run. */
 typedef struct {
@@ -142,6 +188,17 @@ NK_INLINE const char *nk_integer_tile(nk_integer_form form, nk_ints *c, int part
   nk_cursor at = {panel, ahead};
   nk_ints sums[NK_MAX_SUMS];
   NK_FOR_ROWS(form) x[r] = rows[r];
+  if (form.dot == NK_SIGNED_MATRICES) {
+    NK_FOR(i, (form.rows + form.rows % 2) * form.vectors)
+      sums[i] = i < form.rows * form.vectors ? c[i] : nk_all(0);
+    nk_swap_blocks(form, sums);
+    NK_ROLLED
+    for (int run = 0; run < form.runs; run++)
+      nk_add_matrices(form, sums, part, x, runs[run], words, &at);
+    nk_swap_blocks(form, sums);
+    NK_FOR_SUMS(form) c[i] = sums[i];
+    return at.ahead;
+  }
   if (!nk_is_narrow(form)) {
     NK_FOR_SUMS(form) sums[i] = nk_held(c[i]);
     NK_ROLLED
