@@ -45,8 +45,9 @@ from netkiln.ops.control import Control
 
 #: How a kernel reads a tensor. `spine`: each element once, in any order that suits the tensor.
 #: `once`: each at most once. `many`: repeatedly. `rows`: from memory, with the last axis dense.
-#: `dense`: from memory, in C order.
-Access: TypeAlias = Literal["spine", "once", "many", "rows", "dense"]
+#: `dense`: from memory, in C order. `recomputed`: repeatedly, but arithmetic that spans both of
+#: the last axes is done again and not stored, which suits a mask made of a row and a column.
+Access: TypeAlias = Literal["spine", "once", "many", "rows", "dense", "recomputed"]
 
 #: C compilers take more than linear time over one long loop body.
 _MAX_MEMBERS = 48
@@ -182,8 +183,11 @@ class _Fuser:
         elif node.op.is_view and self.can_alias(node, uses):
             self.aliases.append(node)
             self.uses[base_of(node)][_Use(uses[0].kernel, "dense")] = None
-        elif len(uses) == 1 and self.can_join(node, uses[0]):
-            self.join(node, uses[0])
+        elif sum(use.access != "recomputed" for use in uses) <= 1 and all(
+            self.can_join(node, use) for use in uses
+        ):
+            for use in uses:
+                self.join(node, use)
         else:
             self.store(node, uses)
 
@@ -202,6 +206,9 @@ class _Fuser:
         if _is_anchor(node.op):
             return use.access == "spine" and use.kernel.anchor is None
         roomy = len(use.kernel.members) < _MAX_MEMBERS
+        if use.access == "recomputed":
+            spans = node.rank >= 2 and 1 not in node.shape[-2:]
+            return isinstance(node.op, Map | Cast) and roomy and spans
         return _is_pointwise(node.op) and roomy and use.access in ("spine", "once")
 
     def settle(self, node: Node, uses: list[_Use], dense: bool, position: int) -> Place:
@@ -273,6 +280,8 @@ class _Fuser:
         access: Access
         if node is use.kernel.anchor:
             return _Use(use.kernel, _anchor_access(node, number), (node, number))
+        if use.access == "recomputed":
+            return use
         if isinstance(op, Reshape | Transpose):
             return _Use(use.kernel, use.access, (*use.path, node))
         if isinstance(op, Gather):

@@ -1,6 +1,6 @@
 """Scaled dot-product attention, over `[..., heads, tokens, features]`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,21 +19,36 @@ class Attention(RoundedOnce):
     """`(queries, keys, values, *masks)`. Neighbouring heads may share their keys and values.
 
     The masks apply in turn: one of floats is added to the scores, and one of bools keeps them where
-    it is true. `scale` is by default 1 / sqrt(features). With `zero_if_masked`, a query that the
-    last mask leaves no key gives zeros, and not NaN.
+    it is true, and else puts `fill`. `scale` is by default 1 / sqrt(features). Probabilities that
+    would be NaN are zeros with `zero_if_nan`, or with `zero_if_masked` if the last mask, of floats,
+    leaves their query no key. With `has_sinks`, a last operand `[heads, 1, 1]` is one more score
+    for each query, which has no value.
     """
 
     scale: float | None = None
     softcap: float = 0
     zero_if_masked: bool = False
+    zero_if_nan: bool = False
+    fill: float = -np.inf
+    has_sinks: bool = False
 
     def requires(self, *inputs: Node) -> Iterable[Condition]:
         steps = walk([self.expand(*inputs)], inputs.__contains__)
         return (condition for step in steps for condition in step.conditions)
 
     def expand(self, *inputs: Node) -> Node:
-        queries, keys, values, *masks = inputs
-        return _grouped_product(self.probabilities(queries, keys, *masks), values)
+        queries, keys, values, *rest = inputs
+        return _grouped_product(self.probabilities(queries, keys, *rest), values)
+
+    def masks(self, rest: Sequence[Node]) -> Sequence[Node]:
+        """Of the operands after the values."""
+        return rest[: len(rest) - self.has_sinks]
+
+    def may_be_zero(self, *masks: Node) -> Node:
+        """For which queries probabilities that would be NaN are zeros."""
+        if self.zero_if_masked and masks and not self.zero_if_nan:
+            return apply("eq", build.reduce("max", masks[-1], [-1]), -np.inf)
+        return build.constant(self.zero_if_nan)
 
     def scores(self, queries: Node, keys: Node, *masks: Node) -> Node:
         usual = div(1, apply("sqrt", build.like(queries.shape[-1], queries)))
@@ -42,15 +57,19 @@ class Attention(RoundedOnce):
         y = mul(apply("tanh", div(y, self.softcap)), self.softcap) if self.softcap else y
         for mask in masks:
             is_bias = mask.dtype != BOOL
-            y = build.add(y, build.cast(mask, y.dtype)) if is_bias else where(mask, y, -np.inf)
+            y = build.add(y, build.cast(mask, y.dtype)) if is_bias else where(mask, y, self.fill)
         return y
 
-    def probabilities(self, queries: Node, keys: Node, *masks: Node) -> Node:
+    def probabilities(self, queries: Node, keys: Node, *rest: Node) -> Node:
+        masks = self.masks(rest)
         scores = self.scores(queries, keys, *masks)
-        y = Softmax(scores.rank - 1)(scores)
-        if self.zero_if_masked and masks:
-            return where(apply("eq", build.reduce("max", masks[-1], [-1]), -np.inf), 0, y)
-        return y
+        sinks = (build.cast(x, scores.dtype) for x in rest[len(masks) :])
+        columns = [scores, *(build.broadcast(x, (*scores.shape[:-1], 1)) for x in sinks)]
+        y = Softmax(scores.rank - 1)(build.concat(columns, -1))
+        y = build.narrow(y, -1, 0, scores.shape[-1])
+        if self.zero_if_nan:
+            return where(apply("eq", y, y), y, 0)
+        return where(self.may_be_zero(*masks), 0, y) if self.zero_if_masked and masks else y
 
 
 def _grouped_product(a: Node, b: Node) -> Node:

@@ -23,9 +23,10 @@ def expand(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
     return rewrite(graph, (expansion, *fold.RULES, *identities.RULES))
 
 
-def expand_layers(graph: Graph) -> Graph:
+def expand_layers(graph: Graph, claimed: Callable[[Node], bool] = lambda _: False) -> Graph:
     """Without the composites that hide products, weights or gathers from later rules."""
-    return expand(graph, lambda node: not isinstance(node.op, Attention | BlockDequantize | Resize))
+    hiding = Attention | BlockDequantize | Resize
+    return expand(graph, lambda node: not isinstance(node.op, hiding) or claimed(node))
 
 
 def expand_interpolation(graph: Graph) -> Graph:

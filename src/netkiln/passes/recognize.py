@@ -1,9 +1,30 @@
 """Finding composites that an exporter spelled out in primitives."""
 
+from dataclasses import replace
+
 from netkiln.ir import Node, Shared, dims
-from netkiln.ir.types import is_float
-from netkiln.ops import Cast, Constant, Map, Mean, Normalize, Reduce, Sizes, Softmax
+from netkiln.ir.types import BOOL, is_float
+from netkiln.ops import (
+    Attention,
+    Broadcast,
+    Cast,
+    Constant,
+    Map,
+    MatMul,
+    Mean,
+    Normalize,
+    Reduce,
+    Reshape,
+    Sizes,
+    Softmax,
+    Transpose,
+    build,
+)
 from netkiln.passes.patterns import is_all
+
+_MAX_MASKS = 4
+#: A product with the reciprocal of a divisor within this factor of 1 only rounds differently.
+_MAX_DIVISOR = 2.0**64
 
 
 def softmax(node: Node, shared: Shared) -> Node | None:
@@ -71,6 +92,96 @@ def _averaged(node: Node) -> tuple[Node, tuple[int, ...]] | None:
                 is_count = isinstance(by.op, Cast) and by.inputs[0].op == Sizes((count,), ())
                 fits = function == "div" and is_count
             return (x, axes) if fits else None
+    return None
+
+
+def attention(node: Node, shared: Shared) -> Node | None:
+    """A product, a scale, masks, a softmax and a product. It is for a target with a kernel for
+    that, so it is not among `RULES`."""
+    if not isinstance(node.op, MatMul) or node.rank < 3 or shared(node.inputs[0]):
+        return None
+    weights, values = node.inputs
+    guarded = _under_nan_guard(weights)
+    weights = guarded or weights
+    if weights.op != Softmax(weights.rank - 1):
+        return None
+    if not (found := _scores(weights.inputs[0], shared, _MAX_MASKS)):
+        return None
+    op, (queries, keys, *masks) = found
+    fits = all(
+        x.rank == node.rank and x.shape[:-2] == node.shape[:-2] for x in (queries, keys, values)
+    )
+    if not fits or any(isinstance(x.op, Constant) for x in (keys, values)):
+        return None
+    keys = _transposed(keys)
+    grouped = [*filter(None, map(_unrepeated, (keys, values)))]
+    if len(grouped) == 2 and grouped[0].shape[1] == grouped[1].shape[1]:
+        keys, values = grouped
+    return replace(op, zero_if_nan=guarded is not None)(queries, keys, values, *masks)
+
+
+def _under_nan_guard(node: Node) -> Node | None:
+    match node:
+        case Node(Map("where"), [Node(Map("not"), [Node(Map("eq"), compared)]), zero, x]):
+            if compared == (x, x) and is_all(zero, 0) and x.shape == node.shape:
+                return x
+    return None
+
+
+def _scores(node: Node, shared: Shared, masks: int) -> tuple[Attention, tuple[Node, ...]] | None:
+    """What gives `node` as its scores, with up to that many `masks`. The keys are transposed."""
+    if shared(node):
+        return None
+    match node:
+        case Node(MatMul(), operands):
+            return Attention(scale=1.0), operands
+        case Node(Map("mul" | "div" as function), [Node(MatMul()) as sums, Node(Constant(by))]):
+            if by.size == 1 and 1 / _MAX_DIVISOR < abs(number := float(by.flat[0])) < _MAX_DIVISOR:
+                op = Attention(scale=number if function == "mul" else 1 / number)
+                return None if shared(sums) else (op, sums.inputs)
+    for x, mask, fill in _maskings(node) if masks else ():
+        if x.shape == node.shape and (found := _scores(x, shared, masks - 1)):
+            op, operands = found
+            if fill is None:
+                return op, (*operands, mask)
+            if fill == op.fill or all(earlier.dtype != BOOL for earlier in operands):
+                return replace(op, fill=fill), (*operands, mask)
+    return None
+
+
+def _maskings(node: Node) -> list[tuple[Node, Node, float | None]]:
+    """The ways to see `node` as scores under a mask, each with its fill if it is of bools."""
+    match node:
+        case Node(Map("add"), [a, b]):
+            return [(a, b, None), (b, a, None)]
+        case Node(Map("where"), [kept, x, Node(Constant(fill))]) if fill.size == 1:
+            return [(x, kept, float(fill.flat[0]))]
+        case Node(Map("where"), [hidden, Node(Constant(fill)), x]) if fill.size == 1:
+            return [(x, build.apply("not", hidden), float(fill.flat[0]))]
+    return []
+
+
+def _transposed(x: Node) -> Node:
+    """The last two axes swapped, before any scaling, where that may cancel another transpose."""
+    match x:
+        case Node(Map("mul" | "div"), [scaled, by]) if by.rank == 0:
+            return x.op(build.move_axis(scaled, -1, -2), by)
+    return build.move_axis(x, -1, -2)
+
+
+def _unrepeated(x: Node) -> Node | None:
+    """The heads of which `x` has each several times in a row."""
+    match x:
+        case Node(Map("mul" | "div"), [scaled, by]) if by.rank == 0:
+            heads = _unrepeated(scaled)
+            return heads and x.op(heads, by)
+        case Node(Transpose(outer), [Node(Transpose(inner), [repeated])]):
+            return _unrepeated(repeated) if outer == inner == (0, 1, 3, 2) else None
+        case Node(Reshape([batch, _, *rest]), [Node(Broadcast(), [heads]) as spread]):
+            if x.rank == 4 and heads.rank == 5 and spread.shape[3:] == x.shape[2:]:
+                count = spread.shape[1]
+                if heads.shape == (batch, count, 1, *rest) and spread.shape[0] == batch:
+                    return build.reshape(heads, (batch, count, *rest))
     return None
 
 

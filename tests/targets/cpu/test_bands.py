@@ -101,10 +101,10 @@ def test_a_max_pool_passes_nan_on():
 
 
 @pytest.mark.parametrize(("batch", "length"), [(2, 150), (1, 4100), ("n", "t")])
-def test_attention_is_one_kernel(batch, length):
+def test_a_softmax_between_products_is_one_kernel(batch, length):
     nodes = [
         node("MatMul", ["q", "k"], ["a"]),
-        node("Add", ["a", "mask"], ["b"]),
+        node("Mul", ["a", "mask"], ["b"]),
         node("Softmax", ["b"], ["c"]),
         node("MatMul", ["c", "v"], ["d"]),
         node("Transpose", ["d"], ["y"], perm=[0, 2, 1, 3]),
@@ -115,7 +115,7 @@ def test_attention_is_one_kernel(batch, length):
 
     model = make_model(nodes, shapes(batch, length))
     program = netkiln.compile(model, threads=2)
-    assert "attention" in kinds(program)
+    assert "matmul+softmax+matmul" in kinds(program)
     for n, t in [(2, 150), (1, 1), (3, 49)] if length == "t" else [(batch, length)]:
         feed = {name: normal(*shape) for name, shape in shapes(n, t).items()}
         assert_close(program.run(feed), run_onnxruntime(model, feed))

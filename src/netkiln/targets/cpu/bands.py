@@ -2,7 +2,7 @@
 
 The tensor then exists only as a window of lines that slides through each thread's scratch, and so
 stays in the cache. This joins a depthwise convolution with its pointwise neighbours, a convolution
-with its pool, and the three steps of attention. Each stage is the ordinary kernel, given a pointer
+with its pool, and a softmax with its products. Each stage is the ordinary kernel, given a pointer
 that puts the window where it expects those lines of the whole tensor.
 """
 
@@ -217,10 +217,9 @@ def code(chain: Chain, machine: Machine) -> Code:
         with out.loop("line", "stop", out.text("part * ", share), band):
             _run_stages(out, chain, band, codes, end)
     kinds = "+".join(part.kind.split()[0] for part in codes)
-    kind = "attention" if kinds == "matmul+softmax+matmul" else kinds
     headers = ("kernels/bands.h", *(header for part in codes for header in part.headers))
     return replace(
-        out.code(kind, trips(item), dims.total(part.cycles for part in codes), *headers),
+        out.code(kinds, trips(item), dims.total(part.cycles for part in codes), *headers),
         flops=dims.total(part.flops for part in codes),
         scratch=end + dims.total(part.scratch for part in codes),
         notes={"stages": [part.kind for part in codes]},

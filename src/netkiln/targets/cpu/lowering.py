@@ -1,16 +1,24 @@
 """From a portable graph to one whose heavy nodes are the tuned kernels' own operators."""
 
 from netkiln.ir import Graph, Node, Shared, rewrite
-from netkiln.passes import fold
+from netkiln.passes import fold, identities, recognize
 from netkiln.passes.expand import expand, expand_interpolation, expand_layers
 from netkiln.targets.cpu.gemm import denormals
 from netkiln.targets.cpu.integer import lowering as integer
 from netkiln.targets.cpu.kernel import CpuOp
-from netkiln.targets.cpu.kernels import argmax, dense, depthwise, rows, selection, transpose
+from netkiln.targets.cpu.kernels import (
+    argmax,
+    attention,
+    dense,
+    depthwise,
+    rows,
+    selection,
+    transpose,
+)
 from netkiln.targets.cpu.machine import Machine
 
 #: The first that takes a node gets it. What none takes becomes a plain loop nest.
-_KERNELS = (rows, depthwise, dense, argmax)
+_KERNELS = (attention, rows, depthwise, dense, argmax)
 
 
 def lower(graph: Graph, machine: Machine) -> Graph:
@@ -22,7 +30,9 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         lowered = (kernel.lower(node, machine) for kernel in _KERNELS)
         return fold.fold_constants(node, shared) or next(filter(None, lowered), None)
 
-    graph = expand_interpolation(expand_layers(graph))
+    graph = rewrite(graph, [recognize.attention, identities.merge_views])
+    graph = expand_interpolation(expand_layers(graph, attention.claims))
     graph = selection.lower(integer.lower(graph, machine), machine)
-    graph = rewrite(expand(graph, rows.claims), [rule, denormals.in_float64])
+    graph = expand(graph, lambda node: rows.claims(node) or attention.claims(node))
+    graph = rewrite(graph, [rule, denormals.in_float64])
     return transpose.lower(graph, machine)

@@ -268,7 +268,7 @@ def group_query_attention(
 ) -> list[Node]:
     """`lasts` is the place of each sequence's last token, cache included, and `longest` the most
     tokens that any has. A cache may have room to spare."""
-    _refuse(position_ids=position_ids, head_sink=head_sink, smooth_softmax=smooth_softmax > 0)
+    _refuse(position_ids=position_ids)
     if not (lasts and longest and ((cosines and sines) or not do_rotary)):
         raise ModelError("the lengths of its sequences, or its tables of angles, are missing")
     counts = (num_heads, kv_num_heads, kv_num_heads)
@@ -289,7 +289,10 @@ def group_query_attention(
     seen = apply("le", 0, age)
     if local_window_size >= 0:
         seen = apply("and", seen, apply("lt", age, local_window_size))
-    return [_joined(Attention(scale or None, softcap)(q, k, v, *biases, seen)), k, v]
+    sinks = [reshape(head_sink, (num_heads, 1, 1))] if head_sink else []
+    sinks = sinks or [build.like(0, q)] * (smooth_softmax > 0)
+    op = Attention(scale or None, softcap, has_sinks=bool(sinks))
+    return [_joined(op(q, k, v, *biases, seen, *sinks)), k, v]
 
 
 def _cached(starts: Node, room: Dim, past: Node | None, new: Node) -> Node:

@@ -1,6 +1,10 @@
 /* Transposing floats in registers. */
+#ifndef NK_TRANSPOSE_H
+#define NK_TRANSPOSE_H
+
 #include "float.h"
 #define N NK_LANES
+#if N > 1
 
 /* Within each four lanes: a0 b0 a1 b1, or if `high` a2 b2 a3 b3. */
 NK_INLINE nk_vector nk_zip_singles(nk_vector a, nk_vector b, int high) {
@@ -41,4 +45,6 @@ NK_INLINE void nk_transpose(const float *from, int64_t from_pitch, float *to, in
   NK_FOR(i, N) NK_STORE(to + i * to_pitch, r[i]);
 }
 
+#endif
 #undef N
+#endif
