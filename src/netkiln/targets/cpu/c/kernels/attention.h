@@ -50,8 +50,9 @@ NK_INLINE void nk_pack_block(nk_attention_form form, const float *keys, const fl
     float *const to = key_panels + first / NK_PANEL * NK_PANEL * form.depth + first % NK_PANEL;
     int64_t k = 0;
 #if N > 1
+    const int64_t squares = first + N <= count ? form.depth / N * N : 0;
     NK_ROLLED
-    for (; first + N <= count && k + N <= form.depth; k += N)
+    for (; k < squares; k += N)
       nk_transpose(keys + first * form.key_pitch + k, form.key_pitch, to + k * NK_PANEL, NK_PANEL);
 #endif
     NK_ROLLED
