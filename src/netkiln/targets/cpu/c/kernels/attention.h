@@ -124,8 +124,15 @@ NK_INLINE nk_vector nk_sum_each(nk_vector *c) {
   return c[0];
 }
 
+NK_INLINE void nk_fetch_token(nk_attention_form form, const float *keys, const float *values,
+                              int64_t j) {
+  nk_fetch(keys + j * form.key_pitch, 4 * form.depth);
+  nk_fetch(values + j * form.value_pitch, 4 * form.features);
+}
+
 /* Few queries do not earn back the packing, and wait for memory. So these two read keys and values
-   where they lie, in whole vectors, and each fetches what the other will read next. */
+   where they lie, in whole vectors. Each fetches half of the block after the next, keys and values
+   by turns, since two streams arrive faster than one. */
 NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, const float *keys,
                                  const float *values, int64_t count, float *restrict scores) {
   NK_ROLLED
@@ -135,8 +142,8 @@ NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, c
     NK_ROLLED
     for (int r = 0; r < form.rows; r++) {
       nk_vector c[N];
-      for (int i = r; i < N; i += form.rows)
-        nk_fetch(values + (j + i) * form.value_pitch, 4 * form.features);
+      for (int i = r; i < N / 2; i += form.rows)
+        nk_fetch_token(form, keys, values, 2 * form.block + j / 2 + i);
       NK_FOR(i, N) c[i] = (nk_vector){0};
       NK_ROLLED
       for (int64_t k = 0; k < form.depth; k += N)
@@ -148,17 +155,22 @@ NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, c
 
 NK_INLINE void nk_weigh_in_place(nk_attention_form form, const float *weights, const float *keys,
                                  const float *values, int64_t count, float *restrict sums) {
-  const int64_t passes = form.features / (form.vectors * N);
-  const nk_float_form tile = {
-      .rows = form.rows, .vectors = form.vectors, .sums_pitch = form.width,
-      .prefetch = form.key_pitch == form.depth ? 4 * form.depth / passes : 0};
-  const char *ahead = (const char *)(keys + form.block * form.key_pitch);
+  const nk_float_form tile = {.rows = form.rows, .vectors = form.vectors, .sums_pitch = form.width};
+  const uint32_t period = 2 * form.features / (form.vectors * N);
   const float *rows[NK_MAX_SUMS];
+  uint32_t step = 0;
   NK_FOR_ROWS(form) rows[r] = weights + r * form.block;
   NK_ROLLED
-  for (int64_t f = 0; f < form.features; f += form.vectors * N)
-    ahead = NK_N(nk_dense_tile)(tile, rows, NULL, 1, count, values + f, form.value_pitch, ahead, 1,
-                                sums + f);
+  for (int64_t f = 0; f < form.features; f += form.vectors * N) {
+    nk_vector c[NK_MAX_SUMS];
+    NK_FOR_SUMS(form) c[i] = (nk_vector){0};
+    NK_ROLLED
+    for (int64_t j = 0; j < count; j++, step++) {
+      if (step % period == 0) nk_fetch_token(form, keys, values, 5 * form.block / 2 + step / period);
+      NK_N(nk_add_term)(tile, c, rows, j, values + j * form.value_pitch + f);
+    }
+    NK_N(nk_store_tile)(tile, c, 1, sums + f);
+  }
 }
 
 /* e^x times 2^32, for x <= 0. No weight that float32 can hold is then denormal, and so slow. */
