@@ -153,12 +153,12 @@ class Block:
         """The element of its first operand that a gather or scatter picks for `index`."""
         shape, end = node.inputs[0].shape, axis + max(x.rank for x in positions)
         picked = (
-            self._checked(node, x, self.operand(x, index[axis:end]), size)
+            self.checked(node, x, self.operand(x, index[axis:end]), size)
             for x, size in zip(positions, shape[axis:], strict=False)
         )
         return (*index[:axis], *picked, *index[end:])
 
-    def _checked(self, node: Node, x: Node, value: str, size: Dim) -> Dim:
+    def checked(self, node: Node, x: Node, value: str, size: Dim) -> Dim:
         """A position in [0, size). The test has no branch, so the loop still vectorises."""
         name = f"v{next(self.frame.numbers)}"
         self.lines.append((f"int64_t {name} = {value};",))

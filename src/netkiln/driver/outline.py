@@ -7,16 +7,15 @@ import ml_dtypes
 import numpy as np
 
 from netkiln import ops
-from netkiln.ir import Graph, Node, Source
+from netkiln.ir import Graph, Node, Source, dims
 from netkiln.ir.types import is_float
-from netkiln.passes.expand import expand_layers
 
 PATH = "outline.json"
 
 
 def of(model: Graph, compiled: Graph) -> dict[str, Any]:
     """`model` is the graph as read, and `compiled` the one that the target got."""
-    nodes = (node for graph in compiled.nested() for node in expand_layers(graph).nodes)
+    nodes = (node for graph in compiled.nested() for node in graph.nodes)
     products = (node for node in nodes if isinstance(node.op, ops.MatMul | ops.Conv))
     return {"steps": _steps(model), "weights": list(filter(None, map(_weights, products)))}
 
@@ -60,12 +59,13 @@ def _weights(product: Node) -> dict[str, Any] | None:
         stored = w
         while stored.op.is_view or isinstance(stored.op, ops.Cast | ops.Dequantize):
             stored = stored.inputs[0]
-        if isinstance(stored.op, ops.Constant) and (count := stored.op.value.size):
+        is_known = isinstance(stored.op, ops.Constant | ops.BlockDequantize)
+        if is_known and (count := dims.estimate(*stored.shape)):
             return {
                 "name": product.sources[0].name if product.sources else product.label,
                 "shape": [str(dim) for dim in w.shape],
                 "count": count,
-                "zeros": count - int(np.count_nonzero(stored.op.value != 0)),
+                "zeros": _zeros(stored),
                 "input_bits": _width(x),
                 "weight_bits": _width(stored),
                 "sum_bits": _width(product),
@@ -73,7 +73,14 @@ def _weights(product: Node) -> dict[str, Any] | None:
     return None
 
 
+def _zeros(w: Node) -> int | None:
+    """Packed weights are not unpacked to be counted."""
+    return int(np.count_nonzero(w.op.value == 0)) if isinstance(w.op, ops.Constant) else None
+
+
 def _width(node: Node) -> str:
+    if isinstance(node.op, ops.BlockDequantize):
+        return f"{node.op.fields.bits} unsigned" if node.op.fields else _width(node.inputs[0])
     if is_float(node.dtype):
         return f"{ml_dtypes.finfo(node.dtype).bits} float"  # type: ignore[no-untyped-call]
     values = node.type.range

@@ -3,6 +3,7 @@
 Per-channel operands run along the last axis, and have size 1 where one value serves all.
 """
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
@@ -16,12 +17,17 @@ from netkiln.ir.types import BOOL, FLOAT32, INT32, INT64, is_float, is_integer
 from netkiln.ops import build
 from netkiln.ops.composites import Composite
 from netkiln.ops.indexing import Gather
-from netkiln.ops.shapes import broadcast_shapes, expect
+from netkiln.ops.products import MatMul
+from netkiln.ops.shapes import broadcast_shapes, expect, replaced
 
 #: A requantising multiplier's magnitude has as many bits as a float32's, and fits a DSP48's port.
 MULTIPLIER_BITS = 24
 #: The magnitude of every partial sum of a requantise. A float64 holds it exactly.
 SUM_BITS = 53
+#: A matrix of fewer weights gains more from the rewrites of plain float32 than from staying small.
+LARGE_MATRIX = 1 << 14
+#: A product that rounds its rows to int8 has a scale for each run of at most this many terms.
+INT8_RUN = 32
 #: Past this many thresholds, a binary search beats comparing with each.
 _MAX_COMPARED = 15
 
@@ -113,26 +119,60 @@ class Dequantize(Composite):
 
 
 @dataclass(frozen=True)
+class BitFields:
+    """Each byte holds several of the `count` levels along `axis`, of `bits` each, lowest first."""
+
+    bits: int
+    axis: int
+    count: int
+
+    def unpack(self, data: Array) -> Array:
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
+        levels = (data.swapaxes(self.axis, -1)[..., None] >> shifts) & ((1 << self.bits) - 1)
+        levels = levels.reshape(*levels.shape[:-2], levels.shape[-2] * len(shifts))
+        return np.asarray(levels[..., : self.count].swapaxes(self.axis, -1))
+
+
+@dataclass(frozen=True)
 class BlockDequantize(Composite):
     """`(levels, scale, zero_point)`, all constant: `(levels - zero_point) * scale` in float32.
 
     The last two have a value for each `block` of levels. An axis's last block may be partial.
+    A fourth constant, `[*groups, entries]`, gives each group of levels a palette to look them up
+    in first. With `int8_products`, the model lets a product round its other operand to int8.
     """
 
     block: tuple[int, ...]
+    fields: BitFields | None = None
+    int8_products: bool = False
 
     def infer(self, *inputs: Node) -> TensorType:
-        levels, scale, zero_point = inputs
+        levels, scale, zero_point, *palettes = inputs
         constant = all(isinstance(x.op, Constant) for x in inputs)
         expect(constant, "the weights, scales and zero points must be constants", *inputs)
         expect(len(self.block) == levels.rank and all(self.block), "no such block", levels)
-        blocks = tuple(map(dims.ceil_div, levels.shape, self.block))
+        shape = dims.static(levels.shape)
+        if fields := self.fields:
+            held = levels.dtype == np.uint8 and fields.count * fields.bits <= 8 * shape[fields.axis]
+            expect(held, f"the bytes must hold {fields.count} levels of {fields.bits} bits", levels)
+            shape = dims.static(replaced(shape, fields.axis, fields.count))
+        blocks = tuple(map(dims.ceil_div, shape, self.block))
         fits = scale.shape == blocks and zero_point.shape in ((), blocks)
         expect(fits, f"each block of {list(self.block)} needs one scale and zero point", *inputs)
-        return TensorType(FLOAT32, levels.shape)
+        for *groups, entries in (dims.static(x.shape) for x in palettes):
+            known = Range(0, (1 << fields.bits) - 1) if fields else levels.range
+            expect(known.within(Range(0, entries - 1)), "a level is not in the palette", *inputs)
+            divides = len(groups) == len(shape) and not any(map(operator.mod, shape, groups))
+            expect(divides, "the palettes' groups must divide the levels", *inputs)
+        return TensorType(FLOAT32, shape)
 
     def evaluate(self, *inputs: Array) -> Array:
-        levels, scale, zero_point = (x.astype(FLOAT32) for x in inputs)
+        levels, scale, zero_point, *palettes = inputs
+        levels = self.fields.unpack(levels) if self.fields else levels
+        for table in palettes:
+            axes = zip(np.indices(levels.shape, sparse=True), table.shape[:-1], strict=True)
+            levels = table[*(i * groups // i.size for i, groups in axes), levels]
+        levels, scale, zero_point = (x.astype(FLOAT32) for x in (levels, scale, zero_point))
         for axis, (count, size) in enumerate(zip(levels.shape, self.block, strict=True)):
             if 1 < size < count:
                 scale = scale.take(own := np.arange(count) // size, axis)
@@ -141,6 +181,19 @@ class BlockDequantize(Composite):
 
     def expand(self, *inputs: Node) -> Node:
         return build.constant(self.evaluate(*(x.op.evaluate() for x in inputs)))
+
+
+def allows_int8(node: Node) -> bool:
+    """Whether `node` is a matrix product that the model lets round its rows to int8."""
+    weights = node.inputs[1].op if isinstance(node.op, MatMul) else None
+    return isinstance(weights, BlockDequantize) and weights.int8_products
+
+
+def unscaled(levels: Node, *palettes: Node) -> Node:
+    """Constant weights as float32. No rewrite widens them, so a target can keep them small."""
+    block = tuple(max(n, 1) for n in dims.static(levels.shape))
+    scale = build.constant(np.ones([min(n, 1) for n in dims.static(levels.shape)]), FLOAT32)
+    return BlockDequantize(block)(levels, scale, build.constant(0, FLOAT32), *palettes)
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,16 @@ branch, a quantiser, or a cast. This is part of a model's meaning, so it happens
 
 from dataclasses import replace
 
-from netkiln.ir import Graph, Node
+from netkiln.ir import Graph, Node, dims
 from netkiln.ir.types import FLOAT32, is_float, is_half
 from netkiln.ops import (
     Bits,
     BlockDequantize,
     Cast,
     Concat,
+    Constant,
     Gather,
+    MatMul,
     Pad,
     Quantize,
     Scatter,
@@ -22,6 +24,7 @@ from netkiln.ops import (
 )
 from netkiln.ops.control import Control, within_bodies
 from netkiln.ops.elementwise import Demote
+from netkiln.ops.quantized import LARGE_MATRIX, unscaled
 
 
 def compute_in_float32(graph: Graph) -> Graph:
@@ -41,6 +44,8 @@ def _promoted(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, Demote):
             result = node.with_inputs(map(operand, node.inputs), Cast(FLOAT32))
+        elif isinstance(node.op, MatMul) and _is_large_matrix(w := stored[node.inputs[1]]):
+            result = node.with_inputs([operand(node.inputs[0]), unscaled(w)])
         elif _takes_float32(node, any(x in unrounded for x in node.inputs)):
             result = node.with_inputs(map(operand, node.inputs))
         else:
@@ -50,6 +55,11 @@ def _promoted(graph: Graph) -> Graph:
             unrounded[node] = result
             stored[node] = replace(build.cast(result, node.dtype), sources=node.sources)
     return graph if all(new is old for old, new in stored.items()) else graph.mapped(stored)
+
+
+def _is_large_matrix(w: Node) -> bool:
+    is_stored = isinstance(w.op, Constant) and is_half(w.dtype)
+    return is_stored and w.rank == 2 and dims.at_most(LARGE_MATRIX, w.type.size)
 
 
 def _takes_float32(node: Node, has_unrounded: bool) -> bool:

@@ -36,6 +36,13 @@ class _Bar(NamedTuple):
         return round(min(100 * self.share, 100), 1)
 
 
+def _share_of_zeros(weights: Sequence[Mapping[str, Any]]) -> _Bar | None:
+    """Of those whose zeros were counted, if any were."""
+    counted = [w for w in weights if w["zeros"] is not None]
+    count = sum(w["count"] for w in counted)
+    return _Bar(sum(w["zeros"] for w in counted) / count) if count else None
+
+
 def page(
     built: Executable, checks: Sequence[Any] = (), feed: Mapping[str, Array] | None = None
 ) -> str:
@@ -69,7 +76,6 @@ def page(
         remark = f"{bar.text} of the {report['part']}, by {kind}"
         cards.append(_card("Resources", fit, remark, "resources", bar.style))
     weights = model["weights"] if model else []
-    count = sum(w["count"] for w in weights)
     return pages.render(
         "report.html.j2",
         report=report,
@@ -86,9 +92,9 @@ def page(
         costliest=[rows[i] for i in costliest],
         columns=columns,
         usage=used,
-        weights=[(w, _Bar(w["zeros"] / w["count"])) for w in weights],
-        weight_count=count,
-        all_zeros=_Bar(sum(w["zeros"] for w in weights) / (count or 1)),
+        weights=[(w, _share_of_zeros([w])) for w in weights],
+        weight_count=sum(w["count"] for w in weights),
+        all_zeros=_share_of_zeros(weights),
         reasons=[
             (key, title, [(name, why.removeprefix(name)) for name, why in report[key].items()])
             for key, title in _REASONS.items()

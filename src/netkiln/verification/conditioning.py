@@ -18,6 +18,7 @@ from netkiln.ir import Array, Graph, Node, Op, TensorType
 from netkiln.ir.errors import InputError
 from netkiln.ir.types import is_float
 from netkiln.ops.control import within_bodies
+from netkiln.ops.quantized import INT8_RUN, allows_int8
 from netkiln.passes.affine import before_jumps
 from netkiln.passes.expand import expand_layers
 from netkiln.passes.streamline import is_quantized
@@ -28,6 +29,8 @@ _RUNS = ((0, 1), (0, -1), (1, 1), (2, 1), (3, 1))
 #: The largest relative noise, in units of the type's epsilon. It is several times a real error,
 #: since the worst of many elements must fit within the spread of a few runs.
 _ELEMENT_NOISE, _SUM_NOISE, _HALF_NOISE = 8, 32, 2
+#: The same for a rounding to int8, in steps.
+_INT8_NOISE = 2
 #: The type that a target's `precision` option rounds a product's operands to.
 _OPERAND_TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "tf32": np.float16}
 #: A large tensor repeats this many random numbers. It is a prime, so that no axis lines up with it.
@@ -54,6 +57,7 @@ class Conditioning:
         #: The outputs that are noisy floats, or are decided directly from them.
         self.reached: set[str] = set()
         self._random, self._sign = np.random.default_rng(0), 1
+        graph = within_bodies(graph, self._with_int8_noise) if "int8" in precision else graph
         self._graph = within_bodies(graph, lambda part: self._with_noise(expand_layers(part)))
 
     def margins(
@@ -72,6 +76,16 @@ class Conditioning:
             if tolerance and run == has_steps and all(map(np.all, within)):
                 return {name: np.zeros(y.shape) for name, y in exact.items()}
         return {name: _margin(spreads[name], y) for name, y in exact.items()}
+
+    def _with_int8_noise(self, graph: Graph) -> Graph:
+        """Only the products whose weights allow it have their rows rounded."""
+        new: dict[Node, Node] = {}
+        for node in graph.nodes:
+            operands = [new[x] for x in node.inputs]
+            if allows_int8(node):
+                operands[0] = _Int8Noise(self, _INT8_NOISE / 127)(operands[0])
+            new[node] = node.with_inputs(operands)
+        return graph.mapped(new)
 
     def _with_noise(self, graph: Graph) -> Graph:
         if is_quantized(graph):
@@ -96,7 +110,7 @@ class Conditioning:
         self._is_noisy = True
         if not isinstance(node.op, ops.Map | ops.Softmax | ops.Dequantize):
             is_product = isinstance(node.op, ops.Conv | ops.MatMul)
-            rounded_to = _OPERAND_TYPES.get(self._precision) if is_product else None
+            rounded_to = _OPERAND_TYPES.get(self._precision.split("+")[0]) if is_product else None
             noise = _Noise(self, _amplitude(rounded_to or node.dtype, _SUM_NOISE))
             node = node.with_inputs(noise(x) if is_float(x.dtype) else x for x in node.inputs)
         return _Noise(self, _amplitude(node.dtype, _ELEMENT_NOISE))(node)
@@ -120,6 +134,18 @@ class _Noise(Op):
         if _is_exact(x):
             return x
         noisy = (x * (1 + self.amplitude * self.source.draw(x.shape))).astype(x.dtype)
+        return np.where(np.isfinite(noisy), noisy, x)
+
+
+@dataclass(frozen=True)
+class _Int8Noise(_Noise):
+    """Its size goes with the largest value of each run of a row, as a rounding to int8 does."""
+
+    def evaluate(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], INT8_RUN), -1)
+        sizes = largest.repeat(INT8_RUN, -1)[..., : x.shape[-1]] * (x != 0)
+        noisy = (x + self.amplitude * sizes * self.source.draw(x.shape)).astype(x.dtype)
         return np.where(np.isfinite(noisy), noisy, x)
 
 

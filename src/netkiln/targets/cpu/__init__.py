@@ -13,6 +13,7 @@ from netkiln.runtime.toolchain import cpu_features
 from netkiln.targets.cpu import export, isa, lowering
 from netkiln.targets.cpu.machine import Machine
 from netkiln.targets.cpu.options import Options
+from netkiln.targets.cpu.packed import lowering as packed
 from netkiln.targets.cpu.plan import Plan
 
 __all__ = ["Options", "as_opened", "compile", "lower", "open", "supports"]
@@ -55,7 +56,7 @@ def compile(graph: Graph, options: Options) -> Build:
     report = {
         "isa": here,
         "threads": chosen.threads,
-        "precision": chosen.precision,
+        "precision": packed.precision(lowered, chosen.precision),
         "workspace_bytes": workspace,
         "weight_bytes": len(plan.weights),
         "layers": layers[here],

@@ -16,6 +16,7 @@ from netkiln.targets.cpu.kernels import (
     transpose,
 )
 from netkiln.targets.cpu.machine import Machine
+from netkiln.targets.cpu.packed import lowering as packed
 
 #: The first that takes a node gets it. What none takes becomes a plain loop nest.
 _KERNELS = (attention, rows, depthwise, dense, argmax)
@@ -31,7 +32,7 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         return fold.fold_constants(node, shared) or next(filter(None, lowered), None)
 
     graph = rewrite(graph, [recognize.attention, identities.merge_views])
-    graph = expand_interpolation(expand_layers(graph, attention.claims))
+    graph = expand_interpolation(expand_layers(packed.lower(graph, machine), attention.claims))
     graph = selection.lower(integer.lower(graph, machine), machine)
     graph = expand(graph, lambda node: rows.claims(node) or attention.claims(node))
     graph = rewrite(graph, [rule, denormals.in_float64])

@@ -1,4 +1,4 @@
-"""Compressed weights. All but those with a scale for each block are expanded as they are read."""
+"""Compressed weights. All expand, but blocks with scales and large matrices with palettes."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,8 +9,10 @@ from netkiln.frontends.coreml.files import unpack
 from netkiln.frontends.coreml.operators.registry import Ints, operator
 from netkiln.ir import Array, Node
 from netkiln.ir.errors import ModelError
+from netkiln.ir.types import is_float
 from netkiln.ops import BlockDequantize
 from netkiln.ops.build import constant
+from netkiln.ops.quantized import LARGE_MATRIX, unscaled
 from netkiln.passes.fold import folded
 
 
@@ -43,12 +45,14 @@ def constexpr_lut_to_dense(
     indices: Array, lut: Array, shape: Ints | None = None, vector_axis: int = 0
 ) -> Node:
     """Before iOS 18 the indices are packed bytes, and `shape` is given."""
-    if shape is None:
-        return constant(_looked_up(indices, lut, vector_axis))
-    bits = (len(lut) - 1).bit_length()
-    return constant(
-        lut[unpack(indices.astype(np.uint8), bits, prod(shape), "little")].reshape(shape)
-    )
+    if shape is not None:
+        bits = (len(lut) - 1).bit_length()
+        indices = unpack(indices.astype(np.uint8), bits, prod(shape), "little").reshape(shape)
+        lut = lut.reshape(*[1] * len(shape), -1, 1)
+    is_matrix = indices.size >= LARGE_MATRIX and prod(indices.shape[2:]) == 1
+    if is_matrix and lut.shape[-1] == 1 and is_float(lut.dtype):
+        return unscaled(constant(indices), constant(lut[..., 0]))
+    return constant(_looked_up(indices, lut, vector_axis))
 
 
 @operator

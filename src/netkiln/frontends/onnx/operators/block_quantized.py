@@ -1,7 +1,10 @@
 """ONNX Runtime's weights of a few bits, with a scale for each block."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from netkiln.frontends.layers.arithmetic import narrowed
 from netkiln.frontends.onnx.operators import products
 from netkiln.frontends.onnx.operators.indexing import gather
 from netkiln.frontends.onnx.operators.int8 import MICROSOFT
@@ -10,7 +13,11 @@ from netkiln.ir import Array, Node
 from netkiln.ir.errors import UnsupportedError
 from netkiln.ir.types import is_integer
 from netkiln.ops import BlockDequantize, Constant, build
+from netkiln.ops.quantized import BitFields
 from netkiln.ops.shapes import expect
+
+#: The `accuracy_level` that lets a product round its activations to int8.
+_INT8_ACCURACY = 4
 
 
 def _stored(x: Node) -> Array:
@@ -19,22 +26,23 @@ def _stored(x: Node) -> Array:
     return x.op.value
 
 
-def _unpacked(data: Array, bits: int, axis: int, count: int | None = None) -> Array:
-    """The first `count` levels on `axis`. A byte holds several of them, lowest bits first."""
-    data = data.swapaxes(axis, -1)
-    if data.dtype == np.uint8:
-        levels = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
-        data = levels.reshape(*data.shape[:-1], -1)
-    return data[..., :count].swapaxes(axis, -1)
-
-
 def _weights(
-    levels: Array, scales: Array, zeros: Array | None, bits: int, block: int, axis: int
+    levels: Array,
+    scales: Array,
+    zeros: Array | None,
+    fields: BitFields,
+    block_size: int,
+    int8_products: bool = False,
 ) -> Node:
-    middle = np.uint8(1 << bits - 1 if levels.dtype == np.uint8 else 0)
-    zero = middle if zeros is None else _unpacked(zeros, bits, axis, scales.shape[axis])
-    op = BlockDequantize(tuple(block if i == axis else 1 for i in range(levels.ndim)))
-    return build.cast(op(*map(build.constant, (levels, scales, zero))), scales.dtype)
+    """Only uint8 holds several levels, or several zero points, in a byte."""
+    is_packed, axis = levels.dtype == np.uint8, fields.axis
+    if zeros is None:
+        zeros = np.array(1 << fields.bits - 1 if is_packed else 0, np.uint8)
+    elif zeros.dtype == np.uint8:
+        zeros = replace(fields, count=scales.shape[axis]).unpack(zeros)
+    block = tuple(block_size if i == axis else 1 for i in range(levels.ndim))
+    op = BlockDequantize(block, fields if is_packed else None, int8_products)
+    return narrowed(op(*map(build.constant, (levels, scales, zeros))), scales.dtype)
 
 
 def _check(data: Node, bits: int, block_size: int) -> None:
@@ -57,13 +65,13 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     bits: int = 4,
 ) -> Node:
-    """`accuracy_level` allows rounding `a`, and does not ask for it."""
     _check(b, bits, block_size)
     if g_idx:
         raise UnsupportedError("'g_idx' is not supported")
     data, factors = (_stored(x).reshape(N, -1).T for x in (b, scales))
     zeros = _stored(zero_points).reshape(N, -1).T if zero_points else None
-    weights = _weights(_unpacked(data, bits, 0, K), factors, zeros, bits, block_size, axis=0)
+    in_int8 = accuracy_level == _INT8_ACCURACY
+    weights = _weights(data, factors, zeros, BitFields(bits, 0, K), block_size, in_int8)
     y = products.matmul(a, weights)
     return build.add(y, bias) if bias else y
 
@@ -82,7 +90,8 @@ def gather_block_quantized(
 ) -> Node:
     _check(data, bits, block_size)
     axis = build.axis_of(data, quantize_axis)
-    levels = _unpacked(_stored(data), bits, axis)
+    levels = _stored(data)
+    fields = BitFields(bits, axis, levels.shape[axis] * 8 // bits)
     zeros = _stored(zero_points) if zero_points else None
-    table = _weights(levels, _stored(scales), zeros, bits, block_size, axis)
+    table = _weights(levels, _stored(scales), zeros, fields, block_size)
     return gather(table, indices, axis=gather_axis)

@@ -92,7 +92,7 @@ def dequantize_linear(
     stored = x, scale, zero_point or build.constant(0, x.dtype)
     if block_size and scale.type.size != 1 and all(isinstance(y.op, Constant) for y in stored):
         block = tuple(block_size if i == build.axis_of(x, axis) else 1 for i in range(x.rank))
-        return cast(BlockDequantize(block)(*stored), dtype)
+        return arithmetic.narrowed(BlockDequantize(block)(*stored), dtype)
     zero_point = zero_point and _along(x, zero_point, axis, block_size)
     scale = arithmetic.widened(_along(x, scale, axis, block_size))
     return cast(quantizers.dequantize(x, scale, zero_point), dtype)

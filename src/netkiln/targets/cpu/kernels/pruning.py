@@ -14,7 +14,7 @@ from netkiln.targets.cpu.writer import KernelWriter
 #: The filters that a block may have.
 BLOCKS = (1, 2, 3, 4, 6, 8, 16)
 #: With more of its weights left, a layer is called dense.
-_MAX_DENSITY = 0.7
+MAX_DENSITY = 0.7
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Pruning:
         w = w.reshape(-1, w.shape[-1])
         density = round(np.count_nonzero(w) / w.size, 4)
         if sparsity.block is None:
-            is_pruned = sparsity.is_on and density <= _MAX_DENSITY
+            is_pruned = sparsity.is_on and density <= MAX_DENSITY
             return Pruning(w, density=density if is_pruned else None)
         if 1 - _blocks(w != 0, *sparsity.block).any(-1).mean() < sparsity.threshold:
             return Pruning(w)

@@ -6,6 +6,8 @@ NK_INLINE nk_ints nk_by_vector(nk_ints x) {
   return nk_vpermd((nk_ints){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, x);
 }
 
+#define nk_look_up_floats(table, picks) (nk_floats) nk_vpermd(picks, nk_load_ints(table))
+
 NK_INLINE uint32_t nk_above(nk_ints a, nk_ints b) {
   uint16_t mask;
   __asm__("vpcmpgtd %2, %1, %0" : "=k"(mask) : "v"(a), "v"(b));

@@ -86,3 +86,28 @@ NK_INLINE void nk_look_up_bytes(uint8_t *bytes, int64_t count, const uint8_t *ta
 /* Stores the whole bytes of what nk_above gave. */
 NK_INLINE void nk_store_mask(uint8_t *to, uint32_t mask) { memcpy(to, &mask, NK_WIDTH / 8); }
 #endif
+
+#ifndef nk_widen_float16
+/* NK_WIDTH floats of 16 bits, one a lane. */
+#define NK_WIDENING(type)                                                      \
+  NK_INLINE nk_floats nk_widen_##type(const void *from) {                      \
+    uint16_t halves[NK_WIDTH];                                                 \
+    union { float lanes[NK_WIDTH]; nk_floats all; } x;                         \
+    memcpy(halves, from, sizeof halves);                                       \
+    for (int i = 0; i < NK_WIDTH; i++) x.lanes[i] = nk_load_##type(halves[i]); \
+    return x.all;                                                              \
+  }
+NK_WIDENING(float16)
+NK_WIDENING(bfloat16)
+#endif
+
+#ifndef nk_look_up_floats
+/* In each lane, the one of the 16 floats of `table` that `picks` names. */
+NK_INLINE nk_floats nk_look_up_floats(const float *table, nk_ints picks) {
+  int32_t numbers[NK_WIDTH];
+  union { float lanes[NK_WIDTH]; nk_floats all; } x;
+  nk_store_ints(numbers, picks);
+  for (int i = 0; i < NK_WIDTH; i++) x.lanes[i] = table[numbers[i]];
+  return x.all;
+}
+#endif

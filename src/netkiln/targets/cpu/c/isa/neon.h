@@ -31,6 +31,15 @@ NK_INLINE nk_ints nk_widen(const void *from, int is_signed) {
   return vmovl_s16(vget_low_s16(half));
 }
 
+#define nk_widen_float16(from) (nk_floats) vcvt_f32_f16((float16x4_t)vld1_u8(from))
+#define nk_widen_bfloat16(from) (nk_floats) vshll_n_u16((uint16x4_t)vld1_u8(from), 16)
+
+#define nk_look_up_floats nk_neon_look_up_floats
+NK_INLINE nk_floats nk_look_up_floats(const float *table, nk_ints picks) {
+  const uint8x16_t bytes = (uint8x16_t)(picks * 0x04040404 + 0x03020100);
+  return (nk_floats)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), bytes);
+}
+
 NK_INLINE nk_ints nk_pack(nk_ints a, nk_ints b, nk_ints c, nk_ints d, int is_signed) {
   const int16x8_t x = vqmovn_high_s32(vqmovn_s32(a), b), y = vqmovn_high_s32(vqmovn_s32(c), d);
   if (is_signed) return (nk_ints)vqmovn_high_s16(vqmovn_s16(x), y);

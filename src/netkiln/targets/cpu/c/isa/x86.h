@@ -63,6 +63,21 @@ NK_INLINE nk_ints nk_widen(const void *from, int is_signed) {
   return x;
 }
 
+typedef struct { uint16_t lanes[NK_WIDTH]; } __attribute__((may_alias, packed)) nk_stored_halves;
+
+#define nk_widen_float16 nk_x86_widen_float16
+NK_INLINE nk_floats nk_widen_float16(const void *from) {
+  nk_floats x;
+  __asm__("vcvtph2ps %1, %0" : "=" NK_REGISTER(x) : "m"(*(const nk_stored_halves *)from));
+  return x;
+}
+
+NK_INLINE nk_floats nk_widen_bfloat16(const void *from) {
+  nk_words x;
+  __asm__("vpmovzxwd %1, %0" : "=" NK_REGISTER(x) : "m"(*(const nk_stored_halves *)from));
+  return (nk_floats)(x << 16);
+}
+
 NK_INLINE nk_ints nk_pack(nk_ints a, nk_ints b, nk_ints c, nk_ints d, int is_signed) {
   const nk_ints first = nk_vpackssdw(a, b), second = nk_vpackssdw(c, d);
   return is_signed ? nk_vpacksswb(first, second) : nk_vpackuswb(first, second);
