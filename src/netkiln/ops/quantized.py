@@ -170,8 +170,8 @@ class BlockDequantize(Composite):
         levels, scale, zero_point, *palettes = inputs
         levels = self.fields.unpack(levels) if self.fields else levels
         for table in palettes:
-            axes = zip(np.indices(levels.shape, sparse=True), table.shape[:-1], strict=True)
-            levels = table[*(i * groups // i.size for i, groups in axes), levels]
+            groups = (np.arange(n) * table.shape[axis] // n for axis, n in enumerate(levels.shape))
+            levels = table[*np.ix_(*groups), levels]
         levels, scale, zero_point = (x.astype(FLOAT32) for x in (levels, scale, zero_point))
         for axis, (count, size) in enumerate(zip(levels.shape, self.block, strict=True)):
             if 1 < size < count:

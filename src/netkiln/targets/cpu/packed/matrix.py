@@ -161,7 +161,7 @@ def _long_axes(x: Node) -> list[int]:
 
 def _rows(x: Array, axes: tuple[int, ...]) -> Array:
     """A view with only these axes. A scalar stays one."""
-    return np.moveaxis(x, axes, (0, 1))[:, :, *[0] * (x.ndim - 2)] if x.ndim else x
+    return np.moveaxis(x, axes, (0, 1)).squeeze(tuple(range(2, x.ndim))) if x.ndim else x
 
 
 def _pieces(x: Array) -> Iterator[Array]:
