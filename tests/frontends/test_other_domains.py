@@ -5,7 +5,7 @@ import pytest
 
 import netkiln
 from tests.frontends.draws import Draw, check_compiled, check_on_the_reference
-from tests.onnx_models import make_model, node, normal
+from tests.onnx_models import node, normal
 
 MICROSOFT, ML = {"domain": "com.microsoft"}, {"domain": "ai.onnx.ml"}
 
@@ -207,9 +207,3 @@ def test_a_variant_that_is_not_supported_is_named():
     model.graph.node[0].attribute.extend(node("", [], [], do_rotary=1).attribute)
     with pytest.raises(netkiln.Error, match="Attention: 'do_rotary' is not supported"):
         netkiln.read(model)
-
-
-def test_a_map_of_classes_is_refused_with_the_remedy():
-    nodes = [node("ZipMap", ["x"], ["y"], classlabels_int64s=[0, 1], **ML)]
-    with pytest.raises(netkiln.Error, match="zipmap=False"):
-        netkiln.read(make_model(nodes, {"x": (1, 2)}))

@@ -26,6 +26,7 @@ from netkiln.ir import (
 )
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import ModelError, UnsupportedError
+from netkiln.ir.features import PLAIN, Features
 from netkiln.ir.types import INT64, is_float
 from netkiln.ops import Cast, Concat, Input, Map, Reshape, build
 from netkiln.passes import fold, levels
@@ -56,9 +57,9 @@ class Context:
         self._numbers, self._streams = count(), count()
         self._sizes = {s.name for x in inputs.values() for s in dims.symbols(*x.shape)}
 
-    def graph(self, outputs: Mapping[str, Node], name: str) -> Graph:
+    def graph(self, outputs: Mapping[str, Node], name: str, features: Features = PLAIN) -> Graph:
         (main,) = self._blocks
-        return Graph(self.inputs, outputs, main.conditions, name, measures=main.measures)
+        return Graph(self.inputs, outputs, main.conditions, name, features, main.measures)
 
     def settle(self, x: Node, name: str = "") -> Node:
         """`x`, folded as far as it goes."""

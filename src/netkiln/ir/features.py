@@ -46,7 +46,8 @@ class Features:
 
     `lenient` inputs take any type of number, and extra leading axes of size 1. `rounded` says that
     the file stores weights in fewer than 32 bits, and so only approximates its original. The
-    `stackable` inputs may come with sequence and batch axes before their own.
+    `stackable` inputs may come with sequence and batch axes before their own. An input or output
+    in `vocabularies` stands for strings: it holds their positions there, or -1 for any other.
     """
 
     pictures: Mapping[str, Picture] = field(default_factory=dict)
@@ -55,6 +56,7 @@ class Features:
     classifier: Classifier | None = None
     rounded: bool = False
     stackable: tuple[str, ...] = ()
+    vocabularies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != PLAIN
@@ -77,6 +79,7 @@ class Features:
             found and Classifier(found["label"], found["probabilities"], tuple(found["labels"])),
             fields["rounded"],
             tuple(fields.get("stackable", ())),
+            {k: tuple(words) for k, words in fields.get("vocabularies", {}).items()},
         )
 
 

@@ -12,6 +12,7 @@ from netkiln.ops.quantized import BlockDequantize, Dequantize, Quantize, Requant
 from netkiln.ops.reductions import ArgReduce, Cumulative, Reduce, TopK
 from netkiln.ops.resize import Resize
 from netkiln.ops.sources import Iota, Sizes
+from netkiln.ops.trees import TreeEnsemble
 
 __all__ = [
     "ArgReduce",
@@ -50,5 +51,6 @@ __all__ = [
     "Threshold",
     "TopK",
     "Transpose",
+    "TreeEnsemble",
     "Window",
 ]

@@ -12,6 +12,7 @@ import numpy as np
 from netkiln.ir import Array, Graph, Node, Shared, dims
 from netkiln.ir.types import is_float
 from netkiln.ops import (
+    Bits,
     Cast,
     Concat,
     Constant,
@@ -54,7 +55,7 @@ def before_jumps(graph: Graph) -> set[Node]:
                 jumps = function in _JUMPS
             case Quantize() | Threshold():
                 jumps = True
-            case Cast(dtype):
+            case Bits(dtype) | Cast(dtype):
                 jumps = not is_float(dtype)
             case op if op.is_view or isinstance(op, Concat | Gather | Pad | Resize):
                 jumps = False

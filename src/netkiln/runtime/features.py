@@ -18,13 +18,17 @@ class FeatureRunner:
     """A runner that takes pictures, fills in optional inputs and names a classifier's choice."""
 
     def __init__(self, plain: Runner, features: Features, inputs: Mapping[str, TensorType]) -> None:
-        self._plain, self._classifier = plain, features.classifier
+        self._plain = plain
         self._tensors = partial(tensors, features, inputs)
-        self._labels = np.array(features.classifier.labels if features.classifier else ())
+        self._labels = {name: np.array(words) for name, words in features.vocabularies.items()}
+        if features.classifier:
+            self._labels[features.classifier.label] = np.array(features.classifier.labels)
 
     @staticmethod
     def around(plain: Runner, features: Features, inputs: Mapping[str, TensorType]) -> Runner:
-        return FeatureRunner(plain, features, inputs) if features else plain
+        named = features.classifier and features.classifier.label
+        changes = named or features.lenient or features.defaults or features.vocabularies
+        return FeatureRunner(plain, features, inputs) if changes else plain
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         return self._labelled(self._plain.run(self._tensors(feed)))
@@ -36,8 +40,9 @@ class FeatureRunner:
         return self._plain.profile(self._tensors(feed))
 
     def _labelled(self, outputs: dict[str, Array]) -> dict[str, Array]:
-        if self._classifier and (name := self._classifier.label) in outputs:
-            outputs[name] = np.array(self._labels[outputs[name]])
+        for name, labels in self._labels.items():
+            if name in outputs:
+                outputs[name] = np.asarray(labels[outputs[name]])
         return outputs
 
 
@@ -48,9 +53,12 @@ def tensors(
     many: bool = False,
 ) -> Mapping[str, Any]:
     """`feed` as a runner takes it. If `many`, each value has a leading axis of samples."""
-    if not features or not isinstance(feed, Mapping):
+    if not isinstance(feed, Mapping):
         return feed
     given = dict(feed)
+    for name, words in features.vocabularies.items():
+        if name in feed and gpu_of(feed[name]) is None:
+            given[name] = _codes(name, as_array(name, feed[name]), words)
     for name in features.lenient:
         if name in feed and name in inputs and gpu_of(feed[name]) is None:
             given[name] = _tensor(name, feed[name], features, inputs[name], many)
@@ -61,6 +69,17 @@ def tensors(
             shape = (dim if isinstance(dim, int) else usual for dim, usual in sizes)
             given[name] = np.full((*samples, *shape), default.value, inputs[name].dtype)
     return given
+
+
+def _codes(name: str, strings: Array, words: tuple[str, ...]) -> Array:
+    """Integers are taken to be positions already."""
+    if is_integer(strings.dtype):
+        return strings
+    places = {word: i for i, word in enumerate(words)}
+    given = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in strings.flat]
+    for other in (x for x in given if not isinstance(x, str)):
+        raise InputError(f"input {name!r} takes strings, not {type(other).__name__}")
+    return np.array([places.get(word, -1) for word in given], np.int64).reshape(strings.shape)
 
 
 def _tensor(name: str, value: Any, features: Features, wanted: TensorType, many: bool) -> Any:

@@ -54,6 +54,16 @@ class TensorReader:
         except (ValueError, TypeError, IndexError) as error:
             raise ModelError(f"the data of tensor {stored.name!r} is damaged: {error}") from None
 
+    def with_strings(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        """Strings come as objects."""
+        if not (isinstance(tensor, TensorProto) and tensor.data_type == TensorProto.STRING):
+            return self(tensor)
+        try:
+            words = [word.decode() for word in tensor.string_data]
+            return np.array(words, object).reshape(tuple(tensor.dims))
+        except ValueError as error:
+            raise ModelError(f"the data of tensor {tensor.name!r} is damaged: {error}") from None
+
     def _sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices = self._dense(tensor.values), self._dense(tensor.indices)
         result = np.zeros(tuple(tensor.dims), values.dtype)

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import onnx
@@ -18,7 +19,7 @@ from onnx import (
 import netkiln.frontends.onnx.operators  # noqa: F401  (fills the table)
 from netkiln.frontends.context import Context
 from netkiln.frontends.files import MALFORMED
-from netkiln.frontends.onnx import extent, structure
+from netkiln.frontends.onnx import extent, structure, text
 from netkiln.frontends.onnx.files import TensorReader
 from netkiln.frontends.onnx.functions import (
     check_attributes,
@@ -30,11 +31,12 @@ from netkiln.frontends.onnx.functions import (
 from netkiln.frontends.onnx.old_opsets import modernised
 from netkiln.frontends.onnx.registry import OPERATORS, REFUSALS, Operator
 from netkiln.frontends.onnx.structure import reads, schedule, source_of, subgraphs
-from netkiln.frontends.onnx.values import Subgraph, Value, mapped
+from netkiln.frontends.onnx.values import Subgraph, Text, Value, constant, mapped
 from netkiln.frontends.pins import Pins, pinned_values
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, Node, Source, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
+from netkiln.ir.features import Features
 from netkiln.ir.types import is_integer
 from netkiln.ops import build
 
@@ -51,14 +53,23 @@ def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins
     declared = structure.read_inputs(graph, pins.shapes) | structure.seed_input(model)
     inputs, fixed = pinned_values(declared, pins)
     importer = _Importer(model, tensors, Context(inputs))
+    vocabularies = importer.vocabularies
     try:
         found = importer.main(graph, _Scope(_opsets(model.opset_import)), fixed, name)
     except ValueNeededError as error:
         error.signature = {k: x.type for k, x in inputs.items()}, structure.declared_outputs(graph)
+        error.features = Features(classifier=text.classifier(graph), vocabularies=vocabularies)
         raise
+    texts = {key: y for key, y in found.items() if isinstance(y, Text)}
+    if others := [key for key, y in texts.items() if y.has_others]:
+        raise UnsupportedError(f"output {others[0]!r}: an input's strings can only be encoded")
+    found |= {key: y.codes for key, y in texts.items()}
+    vocabularies |= {key: y.words for key, y in texts.items()}
+    features = Features(classifier=text.classifier(graph), vocabularies=vocabularies)
     if others := [key for key, y in found.items() if not isinstance(y, Node)]:
         raise UnsupportedError(f"output {others[0]!r}: only tensors are supported")
-    return importer.context.graph({k: y for k, y in found.items() if isinstance(y, Node)}, name)
+    outputs = {key: y for key, y in found.items() if isinstance(y, Node)}
+    return importer.context.graph(outputs, name, features)
 
 
 def _opsets(entries: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -92,6 +103,7 @@ class _Scope:
 class _Importer:
     def __init__(self, model: ModelProto, tensors: TensorReader, context: Context) -> None:
         self.context = context
+        self.vocabularies = text.input_vocabularies(model.graph)
         self._tensors = tensors
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self._refused: dict[str, list[Source]] = {}
@@ -105,6 +117,9 @@ class _Importer:
             raise ModelError(f"an output of {name} has no name")
         self.context.given |= {key: self.context.settle(x) for key, x in fixed.items()}
         scope.values |= self.context.given
+        for key, words in self.vocabularies.items():
+            codes = build.clip(self.context.given[key], -1, len(words) - 1)
+            scope.values[key] = Text(codes, words, has_others=True)
         try:
             self._run_graph(graph, scope)
         except ModelError as error:
@@ -120,7 +135,7 @@ class _Importer:
         names, stored = [info.name for info in graph.output], structure.initialisers(graph)
         nodes = schedule(graph.node, names, {*scope.values, *scope.absent, *stored})
         for key in {x for node in nodes for x in reads(node)}.union(names) & stored.keys():
-            scope.values[key] = self.context.settle(build.constant(self._tensors(stored[key])))
+            scope.values[key] = self._settled(constant(self._tensors.with_strings(stored[key])), "")
         self._run(nodes, scope)
 
     def _run(self, nodes: Iterable[NodeProto], scope: _Scope) -> None:
@@ -203,7 +218,10 @@ class _Importer:
             decoded = {name: self._decode(value, scope) for name, value in attributes.items()}
             if not key[0]:
                 inputs, decoded = modernised(node.op_type, opset, inputs, decoded)
-            results = self._apply(OPERATORS[key], inputs, decoded, opset=opset, outputs=wanted)
+            lower = partial(
+                self._apply, OPERATORS[key], attributes=decoded, opset=opset, outputs=wanted
+            )
+            results = text.applied(node.op_type, lower, inputs, decoded)
         else:
             body = body or standard_body(schema, node, attributes, inputs, opset)
             results = self._call(body, inputs, attributes, node.output, scope, source)
@@ -264,7 +282,10 @@ class _Importer:
             given = {key: self._settled(x, "") for key, x in zip(names, inputs, strict=True)}
             scope = replace(outer, values=ChainMap(given, seen), in_subgraph=True)
             self._run_graph(graph, scope)
-            return [scope.values[info.name] for info in graph.output]
+            results = [scope.values[info.name] for info in graph.output]
+            if any(isinstance(y, Text) for y in results):
+                raise UnsupportedError("a loop or a branch cannot give strings")
+            return results
 
         return Subgraph(call, tuple(seen.values()))
 
@@ -274,7 +295,9 @@ class _Importer:
             case AttributeProto.STRING:
                 return value.decode()
             case AttributeProto.STRINGS:
-                return tuple(text.decode() for text in value)
+                return tuple(map(bytes.decode, value))
+            case AttributeProto.TENSOR if attribute.name.endswith("_tensor"):
+                return self._tensors.with_strings(value)
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
                 return self._tensors(value)
             case AttributeProto.GRAPH:

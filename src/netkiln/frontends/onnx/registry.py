@@ -61,7 +61,7 @@ _REFUSED = {
     "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
     "it decodes GGUF's layouts of weights": "DequantizePacked",
     "it decodes image files": "ImageDecoder",
-    "its results are not tensors: export with `zipmap=False`": "ai.onnx.ml.ZipMap",
+    "it takes a map: give the model a tensor": "ai.onnx.ml.CastMap ai.onnx.ml.DictVectorizer",
 }
 #: The standard's operators that are left out on purpose, each with the reason.
 REFUSALS = {name: reason for reason, names in _REFUSED.items() for name in names.split()}

@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 
 from netkiln.frontends.onnx.files import element_type
 from netkiln.frontends.pins import Shapes, check_shapes
-from netkiln.ir import Dim, Source, TensorType, dims
+from netkiln.ir import Dim, DType, Source, TensorType, dims
 from netkiln.ir.errors import Error, ModelError, UnsupportedError
 from netkiln.ir.types import INT64
 
@@ -89,8 +89,13 @@ def declared_outputs(graph: GraphProto) -> dict[str, TensorType]:
     for info in graph.output:
         tensor = info.type.tensor_type
         shape = (d.dim_value or dims.size(d.dim_param or "?") for d in tensor.shape.dim)
-        types[info.name] = TensorType(element_type(tensor.elem_type or 1), tuple(shape))
+        types[info.name] = TensorType(_stored_type(tensor.elem_type or 1), tuple(shape))
     return types
+
+
+def _stored_type(code: int) -> DType:
+    """A string is stored as its position in a vocabulary."""
+    return INT64 if code == TensorProto.STRING else element_type(code)
 
 
 def _input_type(
@@ -100,7 +105,7 @@ def _input_type(
     if not info.type.HasField("tensor_type"):
         raise UnsupportedError("only tensors are supported")
     tensor = info.type.tensor_type
-    dtype = element_type(tensor.elem_type)
+    dtype = _stored_type(tensor.elem_type)
     if not tensor.HasField("shape") and given is None:
         raise ModelError("the model does not declare its shape; give one")
     declared = list(tensor.shape.dim) if tensor.HasField("shape") else [None] * len(given or ())

@@ -1,11 +1,15 @@
-"""What an ONNX value may be besides a tensor. Sequences and optionals end in the importer."""
+"""What an ONNX value may be besides a tensor. They all end in the importer."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from netkiln.ir import Node
+import numpy as np
+
+from netkiln.ir import Array, Node
 from netkiln.ir.errors import UnsupportedError
+from netkiln.ir.types import INT64
+from netkiln.ops import build
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,17 @@ class Nothing:
     """An empty optional. A full one is simply its contents."""
 
 
+@dataclass(frozen=True)
+class Text:
+    """A tensor of strings, as positions in `words`. If it `has_others`, those are -1."""
+
+    codes: Node
+    words: tuple[str, ...]
+    has_others: bool = False
+
+
 AnySequence: TypeAlias = Tensors | Rows | Pieces
-Value: TypeAlias = Node | AnySequence | Nothing
+Value: TypeAlias = Node | AnySequence | Nothing | Text
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,14 @@ class Subgraph:
 
     call: Callable[[Sequence[Value]], list[Value]]
     reads: tuple[Value, ...]
+
+
+def constant(array: Array) -> Node | Text:
+    if array.dtype != object:
+        return build.constant(array)
+    places = {word: i for i, word in enumerate(dict.fromkeys(array.flat))}
+    codes = np.reshape([places[word] for word in array.flat], array.shape)
+    return Text(build.constant(codes, INT64), tuple(places))
 
 
 def tensors(values: Sequence[Value]) -> list[Node]:
@@ -66,6 +87,8 @@ def mapped(value: Value, change: Callable[[Node], Node]) -> Value:
             return Rows(change(data))
         case Pieces(data, counts):
             return replace(value, data=change(data), counts=change(counts))
+        case Text(codes):
+            return replace(value, codes=change(codes))
     return value
 
 

@@ -14,12 +14,13 @@ from netkiln.targets.cpu.kernels import (
     rows,
     selection,
     transpose,
+    trees,
 )
 from netkiln.targets.cpu.machine import Machine
 from netkiln.targets.cpu.packed import lowering as packed
 
 #: The first that takes a node gets it. What none takes becomes a plain loop nest.
-_KERNELS = (attention, rows, depthwise, dense, argmax)
+_KERNELS = (attention, rows, depthwise, dense, argmax, trees)
 
 
 def lower(graph: Graph, machine: Machine) -> Graph:
@@ -34,6 +35,6 @@ def lower(graph: Graph, machine: Machine) -> Graph:
     graph = rewrite(graph, [recognize.attention, identities.merge_views])
     graph = expand_interpolation(expand_layers(packed.lower(graph, machine), attention.claims))
     graph = selection.lower(integer.lower(graph, machine), machine)
-    graph = expand(graph, lambda node: rows.claims(node) or attention.claims(node))
+    graph = expand(graph, lambda node: any(x.claims(node) for x in (rows, attention, trees)))
     graph = rewrite(graph, [rule, denormals.in_float64])
     return transpose.lower(graph, machine)

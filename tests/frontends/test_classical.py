@@ -1,0 +1,327 @@
+"""The operators of `ai.onnx.ml`, against ONNX Runtime."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import netkiln
+from netkiln import reference
+from netkiln.passes.expand import expand
+from netkiln.targets import cpu
+from tests.frontends.draws import Draw, check_compiled, check_on_the_reference
+from tests.onnx_models import assert_close, make_model, node, normal, run_onnxruntime, side_by_side
+from tests.targets.cuda.conftest import emulated_nvcc, emulation  # noqa: F401
+
+ML = {"domain": "ai.onnx.ml"}
+#: Thresholds and features are both drawn from these, so that they often tie.
+HARD = [-np.inf, -3e38, -2, -1e-45, -0.0, 0.0, 1e-45, 0.1, 1, 2, 3, 3e38, np.inf]
+ORDERED = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT"]
+
+
+def finish(d, op_type, inputs, outputs="y", **attributes):
+    model = d.finish(op_type, inputs, outputs, **{k: [x] for k, x in attributes.items()}, **ML)
+    model.opset_import[1].version = 5 if op_type == "TreeEnsemble" else 4
+    return model
+
+
+def floats(d, *shape):
+    return d.numbers.normal(size=shape).ravel().tolist()
+
+
+def hard_rows(d, dtype=np.float32):
+    d.sizes["rows"] = 300
+    values = np.array([*HARD, np.nan, -np.nan, np.float32(0.1)], dtype)
+    return d.given("rows", 4, make=lambda shape: d.numbers.choice(values, shape))
+
+
+def numbered_trees(d, prefix, targets, dtype=np.float32, lowest=-1):
+    """The attributes of the older operators. Some trees have LightGBM's chains of equalities."""
+    rng, nodes, votes = d.rng, [], []
+    by_tree, deepest = rng.random() < 0.5, rng.choice([0, 3, 12, 12])
+
+    def grow(tree, depth, chain=None):
+        own = len(nodes)
+        nodes.append([tree, own, 0, "LEAF", 0.0, 0, 0, 0])
+        if chain or (depth and rng.random() < 0.65):
+            mode = "BRANCH_EQ" if chain else rng.choice([*ORDERED, "BRANCH_EQ", "BRANCH_NEQ"])
+            feature, passed = chain or (rng.randrange(4), grow(tree, depth - 1))
+            goes_on = mode == "BRANCH_EQ" and rng.random() < 0.6
+            failed = grow(tree, max(depth - 1, 0), (feature, passed) if goes_on else None)
+            missing = int(not (chain or goes_on) and rng.random() < 0.5)
+            nodes[own][2:] = feature, mode, float(rng.choice(HARD)), missing, passed, failed
+        else:
+            voted = [tree % targets] if by_tree else range(targets)
+            votes.extend((tree, own, target, rng.uniform(lowest, 1)) for target in voted)
+        return own
+
+    for tree in range(rng.randint(3, 20)):
+        grow(tree, deepest)
+    names = "treeids nodeids featureids modes values missing_value_tracks_true truenodeids"
+    found = dict(zip([*names.split(), "falsenodeids"], zip(*nodes, strict=True), strict=True))
+    found = {f"nodes_{name}": values for name, values in found.items()}
+    for name, values in zip(
+        ("treeids", "nodeids", "ids", "weights"), zip(*votes, strict=True), strict=True
+    ):
+        found[f"{prefix}_{name}"] = values
+    for name in ("nodes_values", f"{prefix}_weights") * (dtype == np.float64):
+        found[f"{name}_as_tensor"] = numpy_helper.from_array(np.array(found.pop(name)))
+    return found
+
+
+def tree_regressor(d, dtype=np.float32):
+    targets = d.rng.choice([1, 3])
+    attributes = numbered_trees(d, "target", targets, dtype)
+    attributes["aggregate_function"] = d.rng.choice(["SUM", "AVERAGE", "MIN", "MAX"])
+    attributes["base_values"] = d.rng.choice([None, floats(d, targets)])
+    return finish(
+        d, "TreeEnsembleRegressor", [hard_rows(d, dtype)], n_targets=targets, **attributes
+    )
+
+
+def float64_trees(d):
+    return tree_regressor(d, np.float64)
+
+
+def tree_classifier(d):
+    attributes = numbered_trees(d, "class", 3) | {"classlabels_int64s": [7, -2, 30]}
+    attributes["post_transform"] = d.rng.choice(["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"])
+    attributes["base_values"] = d.rng.choice([None, floats(d, 3)])
+    return finish(d, "TreeEnsembleClassifier", [hard_rows(d)], "ly", **attributes)
+
+
+def two_class_trees(d):
+    transform, lowest = d.rng.choice([("NONE", 0), ("NONE", -1), ("LOGISTIC", -1)])
+    attributes = numbered_trees(d, "class", 1, lowest=lowest) | {"classlabels_int64s": [3, 7]}
+    attributes |= {"post_transform": transform, "base_values": floats(d, 1)}
+    return finish(d, "TreeEnsembleClassifier", [hard_rows(d)], "ly", **attributes)
+
+
+def trees_with_sets(d):
+    """Three full trees of seven splits."""
+    modes, place = d.numbers.choice([0, 1, 2, 3, 6, 6], 21).astype(np.uint8), np.arange(21) % 7
+    left = np.where(place < 3, np.arange(21) + place + 1, np.arange(21) // 7 * 8 + 2 * place - 6)
+    sets = [
+        [*d.rng.sample([-2, 0, 1, 2, 3], d.rng.randint(1, 4)), np.nan] for _ in modes[modes == 6]
+    ]
+    return finish(
+        d,
+        "TreeEnsemble",
+        [hard_rows(d)],
+        tree_roots=[0, 7, 14],
+        nodes_modes=numpy_helper.from_array(modes),
+        nodes_featureids=d.numbers.integers(0, 4, 21),
+        nodes_splits=numpy_helper.from_array(d.numbers.choice(np.float32(HARD), 21)),
+        nodes_missing_value_tracks_true=d.numbers.integers(0, 2, 21),
+        nodes_truenodeids=left,
+        nodes_falsenodeids=left + 1,
+        **dict.fromkeys(("nodes_trueleafs", "nodes_falseleafs"), (place >= 3) * 1),
+        membership_values=numpy_helper.from_array(np.concatenate(sets, dtype=np.float32)),
+        leaf_targetids=d.numbers.integers(0, 2, 24),
+        leaf_weights=numpy_helper.from_array(normal(24)),
+        n_targets=2,
+        aggregate_function=d.rng.randrange(4),
+        post_transform=d.rng.randrange(3),
+    )
+
+
+def linear_regressor(d):
+    count = d.rng.choice([1, 3])
+    weights = {"coefficients": floats(d, count, 5), "intercepts": floats(d, count)}
+    return finish(d, "LinearRegressor", [d.given("rows", 5)], targets=count, **weights)
+
+
+def linear_classifier(d):
+    count = d.rng.choice([1, 2, 4])
+    attributes = {"coefficients": floats(d, count, 5), "intercepts": floats(d, count)}
+    attributes["classlabels_ints"] = [9, 4, 6, 1][: max(count, 2)]
+    transform = d.rng.choice(["NONE", "LOGISTIC", "SOFTMAX"]) if count > 1 else "NONE"
+    x = d.rng.choice([lambda: d.given("rows", 5), lambda: d.integers(-3, 3, 5)])()
+    return finish(d, "LinearClassifier", [x], "ly", post_transform=transform, **attributes)
+
+
+def support_vectors(d, count):
+    kind = d.rng.choice(["LINEAR", "POLY", "RBF", "SIGMOID"])
+    return {
+        "kernel_type": kind,
+        "kernel_params": [0.2, 0.5, 3.0],
+        "support_vectors": floats(d, count, 5),
+    }
+
+
+def svm_regressor(d):
+    attributes = support_vectors(d, 9) | {"coefficients": floats(d, 9), "rho": floats(d, 1)}
+    return finish(
+        d,
+        "SVMRegressor",
+        [d.given("rows", 5)],
+        n_supports=9,
+        one_class=d.rng.randint(0, 1),
+        **attributes,
+    )
+
+
+def svm_classifier(d, has_probabilities=False):
+    counts = [d.rng.randint(1, 4) for _ in range(d.rng.choice([2, 3, 5]))]
+    pairs = len(counts) * (len(counts) - 1) // 2
+    attributes = support_vectors(d, sum(counts)) | {"vectors_per_class": counts}
+    attributes |= {"coefficients": floats(d, len(counts) - 1, sum(counts)), "rho": floats(d, pairs)}
+    attributes |= {name: floats(d, pairs) for name in ("prob_a", "prob_b") if has_probabilities}
+    labels = [5, 3, 8, 1, 0][: len(counts)]
+    return finish(
+        d, "SVMClassifier", [d.given("rows", 5)], "ly", classlabels_ints=labels, **attributes
+    )
+
+
+def svm_probabilities(d):
+    return svm_classifier(d, has_probabilities=True)
+
+
+def imputer(d):
+    if d.rng.random() < 0.3:
+        x = d.integers(0, 3, "rows", 4)
+        return finish(d, "Imputer", [x], imputed_value_int64s=[7, 8, 9, 6], replaced_value_int64=1)
+    new, old = floats(d, d.rng.choice([1, 4])), d.rng.choice([np.nan, 0.0, 2.0])
+    return finish(d, "Imputer", [hard_rows(d)], imputed_value_floats=new, replaced_value_float=old)
+
+
+def label_encoder(d):
+    keys = d.rng.sample(range(-9, 9), count := d.rng.randint(1, 13))
+    if d.rng.random() < 0.5:
+        x = d.integers(-10, 10, "rows", 9)
+        return finish(d, "LabelEncoder", [x], keys_int64s=keys, values_floats=floats(d, count))
+    attributes = {"keys_floats": [np.nan, *map(float, keys)], "values_int64s": range(count + 1)}
+    return finish(d, "LabelEncoder", [hard_rows(d)], default_int64=-5, **attributes)
+
+
+def one_hot(d):
+    x, zeros = d.integers(0, 4, "rows", 2), d.rng.randint(0, 1)
+    return finish(d, "OneHotEncoder", [x], cats_int64s=[3, 0, 8, 1, 2][: 5 - zeros], zeros=zeros)
+
+
+def vectorizer(d):
+    inputs = [d.given("rows", 3), d.given("rows", 2)]
+    return finish(d, "FeatureVectorizer", inputs, inputdimensions=[d.rng.randint(2, 4), 2])
+
+
+TREES = [tree_regressor, float64_trees, tree_classifier, two_class_trees]
+OTHERS = [linear_regressor, linear_classifier, svm_regressor, svm_classifier, svm_probabilities]
+OTHERS += [imputer, label_encoder, one_hot, vectorizer]
+
+
+@pytest.mark.parametrize("family", [*TREES, trees_with_sets, *OTHERS])
+def test_one_graph_serves_any_number_of_rows(family):
+    check_on_the_reference(family)
+
+
+def test_the_tree_kernel():
+    check_compiled(TREES * 2)
+
+
+@pytest.mark.parametrize("family", TREES)
+def test_trees_in_primitives_and_lowered(family):
+    for draw in (Draw(family, number) for number in range(3)):
+        graph, expected = netkiln.read(draw.model), run_onnxruntime(draw.model, draw.feed)
+        assert_close(reference.run(expand(graph, lambda _: False), draw.feed), expected)
+        assert_close(reference.run(cpu.lower(graph, cpu.Options()), draw.feed), expected)
+
+
+@pytest.mark.slow
+def test_compiled_for_the_cpu():
+    check_compiled(OTHERS)
+
+
+@pytest.mark.slow
+def test_compiled_for_cuda(emulation):  # noqa: F811
+    draws = [Draw(family, number) for number, family in enumerate(TREES + OTHERS)]
+    model = side_by_side(draw.model for draw in draws)
+    feed = {f"{i}/{name}": x for i, draw in enumerate(draws) for name, x in draw.feed.items()}
+    with emulated_nvcc(emulation):
+        assert_close(netkiln.compile(model, "cuda").run(feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("target", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_the_third_party_cases(shared, target):
+    folders = [
+        x.parent for x in shared.glob("cases/*/model.onnx") if b"ai.onnx.ml" in x.read_bytes()
+    ]
+    assert len(folders) >= 6
+    for folder in folders:
+        case = json.loads((folder / "case.json").read_text())
+        outputs = netkiln.compile(folder / "model.onnx", target).run(
+            {**np.load(folder / "inputs.npz")}
+        )
+        for name, expected in np.load(folder / "expected.npz").items():
+            np.testing.assert_allclose(
+                outputs[name], expected, case["rtol"], case["atol"], strict=True
+            )
+
+
+def words_in_and_out():
+    """Two columns of words are encoded, and classified as words."""
+    weights = {"coefficients": normal(3, 6).ravel().tolist(), "intercepts": [0.0, 0.1, -0.2]}
+    labels = {"classlabels_strings": ["cat", "dög", "eel"], **ML}
+    nodes = [
+        node("OneHotEncoder", ["x"], ["hot"], cats_strings=["red", "green", "blue"], **ML),
+        node("Flatten", ["hot"], ["row"]),
+        node("LinearClassifier", ["row"], ["best", "scores"], **weights, **labels),
+        node("Identity", ["best"], ["label"]),
+        node("ZipMap", ["scores"], ["maps"], **labels),
+        node("ArgMin", ["scores"], ["worst"], axis=1, keepdims=0),
+        node("ArrayFeatureExtractor", ["names", "worst"], ["picked"], **ML),
+        node("Reshape", ["picked", "flat"], ["other"]),
+        node("Concat", ["other", "label"], ["both"], axis=0),
+    ]
+    stored = {"names": np.array(["eel", "x", "cat"], object), "flat": [-1]}
+    return make_model(nodes, {"x": (object, ("n", 2))}, ["label", "maps", "both"], stored)
+
+
+def test_words_go_in_and_labels_come_out():
+    model, x = (
+        words_in_and_out(),
+        np.random.default_rng(0).choice(["red", "green", "blue", "?"], (20, 2)),
+    )
+    expected = run_onnxruntime(model, {"x": x.astype(object)})
+    program = pickle.loads(pickle.dumps(netkiln.compile(model, "reference")))
+    label, scores, both = program(x)
+    assert (label.tolist(), both.tolist()) == (
+        expected["label"].tolist(),
+        expected["both"].tolist(),
+    )
+    assert_close(scores, np.float32([[row[k] for k in program.labels] for row in expected["maps"]]))
+    with pytest.raises(netkiln.Error, match="input 'x' takes strings, not float32"):
+        program(normal(1, 2))
+
+
+def test_an_unknown_category_is_an_error_where_the_encoder_says_so():
+    nodes = [node("OneHotEncoder", ["x"], ["y"], cats_int64s=[4, 2], zeros=0, **ML)]
+    program = netkiln.compile(make_model(nodes, {"x": (np.int64, ("n",))}), "reference")
+    with pytest.raises(
+        netkiln.Error, match=r"OneHotEncoder.*a category that the encoder does not know"
+    ):
+        program(np.array([2, 3]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"nodes_truenodeids": [0, 0, 0]}, "has a cycle"),
+        ({"nodes_truenodeids": [9, 0, 0]}, "tree 0 has no node 9"),
+        ({"nodes_featureids": [-1, 0, 0]}, "a feature that the input lacks"),
+        ({"nodes_featureids": [2, 0, 0]}, "a feature that the input lacks"),
+        ({"nodes_values": [0.0]}, r"nodes_\* differ in length"),
+        ({"nodes_modes": ["BRANCH", "LEAF", "LEAF"]}, "no mode 'BRANCH'"),
+        ({"target_ids": [0, 1]}, "vote for its 1 targets"),
+        ({"post_transform": "PROBIT"}, "'PROBIT' is not supported"),
+    ],
+)
+def test_a_damaged_tree_is_refused(change, message):
+    stump = {"nodes_treeids": [0] * 3, "nodes_nodeids": [0, 1, 2], "nodes_featureids": [1, 0, 0]}
+    stump |= {"nodes_modes": ["BRANCH_LT", "LEAF", "LEAF"], "nodes_values": [0.0] * 3}
+    stump |= {"nodes_truenodeids": [1, 0, 0], "nodes_falsenodeids": [2, 0, 0], "target_ids": [0, 0]}
+    stump |= {"target_treeids": [0, 0], "target_nodeids": [1, 2], "target_weights": [1.0, 2.0]}
+    nodes = [node("TreeEnsembleRegressor", ["x"], ["y"], **stump | change, **ML)]
+    with pytest.raises(netkiln.Error, match=message):
+        netkiln.read(make_model(nodes, {"x": (1, 2)}))
