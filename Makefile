@@ -9,7 +9,7 @@ OFFLINE := PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-quantized bench-scaling bench-memory clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-quantized bench-trees bench-scaling bench-memory clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -43,7 +43,7 @@ test-slow: $(VENV)/has-test system-tools
 test-hard-data: $(VENV)/has-test
 	$(BIN)/pytest -n 2 -m "hard_data and not gpu" tests/numerics $(ARGS)
 
-test-peer: $(VENV)/has-test $(VENV)/has-peer
+test-peer: $(VENV)/has-test $(VENV)/has-peer $(VENV)/has-classical
 	$(BIN)/pytest -m peer $(ARGS)
 
 test-neon: $(VENV)/has-test system-tools
@@ -90,6 +90,9 @@ bench-kernels: $(VENV)/has-test $(VENV)/has-peer
 
 bench-memory: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-trees: $(VENV)/has-test $(VENV)/has-classical
+	$(BIN)/python -m benchmarks.trees $(ARGS)
 
 bench-scaling: $(VENV)/has-netkiln
 	$(BIN)/python -m benchmarks.scaling

@@ -23,7 +23,9 @@ def examples(page):
 
 def marked(page):
     marks = [pytest.mark.slow] * (page.name in SIMULATING)
-    if any(re.search(r"(import|from) (torch|brevitas)", code) for _, code in examples(page)):
+    if any(
+        re.search(r"(import|from) (torch|brevitas|sklearn)", code) for _, code in examples(page)
+    ):
         marks = [pytest.mark.peer, pytest.mark.filterwarnings("ignore")]
     return pytest.param(page, marks=marks, id=page.name)
 

@@ -2,8 +2,11 @@
 
 import json
 import pickle
+from itertools import takewhile
+from operator import eq, ge, gt, le, lt, ne
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
@@ -101,11 +104,12 @@ def two_class_trees(d):
 
 def trees_with_sets(d):
     """Three full trees of seven splits."""
-    modes, place = d.numbers.choice([0, 1, 2, 3, 6, 6], 21).astype(np.uint8), np.arange(21) % 7
+    modes, place = (
+        d.numbers.choice([0, 1, 2, 3, 4, 5, 6, 6], 21).astype(np.uint8),
+        np.arange(21) % 7,
+    )
     left = np.where(place < 3, np.arange(21) + place + 1, np.arange(21) // 7 * 8 + 2 * place - 6)
-    sets = [
-        [*d.rng.sample([-2, 0, 1, 2, 3], d.rng.randint(1, 4)), np.nan] for _ in modes[modes == 6]
-    ]
+    sets = [[*d.rng.sample(HARD, d.rng.randint(1, 4)), np.nan] for _ in modes[modes == 6]]
     return finish(
         d,
         "TreeEnsemble",
@@ -211,9 +215,40 @@ OTHERS = [linear_regressor, linear_classifier, svm_regressor, svm_classifier, sv
 OTHERS += [imputer, label_encoder, one_hot, vectorizer]
 
 
-@pytest.mark.parametrize("family", [*TREES, trees_with_sets, *OTHERS])
+@pytest.mark.parametrize("family", TREES + OTHERS)
 def test_one_graph_serves_any_number_of_rows(family):
     check_on_the_reference(family)
+
+
+def by_the_standard(model, x):
+    """ONNX Runtime takes only sets of integers, and numbers the transforms otherwise."""
+    given = {a.name: onnx.helper.get_attribute_value(a) for a in model.graph.node[0].attribute}
+    a = {k: numpy_helper.to_array(v) if hasattr(v, "dims") else v for k, v in given.items()}
+    members = iter(a["membership_values"])
+    sets = {
+        i: [*takewhile(lambda v: v == v, members)] for i in np.flatnonzero(a["nodes_modes"] == 6)
+    }
+    tests = (le, lt, ge, gt, eq, ne, lambda value, some: value in some)
+    y = np.zeros((len(x), 2))
+    for row, scores in zip(x, y, strict=True):
+        votes = [], []
+        for at in a["tree_roots"]:
+            for _ in range(3):
+                value = row[a["nodes_featureids"][at]]
+                holds = tests[a["nodes_modes"][at]](value, sets.get(at, a["nodes_splits"][at]))
+                holds |= np.isnan(value) and a["nodes_missing_value_tracks_true"][at]
+                at = a["nodes_truenodeids" if holds else "nodes_falsenodeids"][at]
+            votes[a["leaf_targetids"][at]].append(a["leaf_weights"][at])
+        aggregate = (lambda some: sum(some) / 3, sum, min, max)[a["aggregate_function"]]
+        scores[:] = [aggregate(some or [0]) for some in votes]
+    softmax, logistic = np.exp(y) / np.exp(y).sum(1, keepdims=True), 1 / (1 + np.exp(-y))
+    return np.float32((y, softmax, logistic)[a["post_transform"]])
+
+
+def test_trees_with_sets_of_values():
+    for draw in (Draw(trees_with_sets, number) for number in range(8)):
+        actual = reference.run(netkiln.read(draw.model), draw.feed)
+        assert_close(actual["y"], by_the_standard(draw.model, draw.feed["x0"]))
 
 
 def test_the_tree_kernel():

@@ -151,7 +151,7 @@ def _sets(splits: Splits) -> dict[int, tuple[Array, bool, int, int]]:
     for others. LightGBM's converter writes a set as a chain of equalities, which this joins."""
     tests, children = splits.tests, splits.children
     parents = np.bincount(children.ravel(), minlength=len(tests))
-    follows = {}
+    follows: dict[int, int] = {}
     for split in np.flatnonzero(tests == EQ).tolist():
         inside, other = children[split].tolist()
         if other < len(tests) and tests[other] == EQ and parents[other] == 1:

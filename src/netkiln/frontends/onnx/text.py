@@ -72,6 +72,6 @@ def classifier(graph: GraphProto) -> Classifier | None:
             continue  # These scores are for pairs of classes.
         for name, a in found.items():
             if name.startswith("classlabels_") and (a.strings or a.ints):
-                labels = tuple(x.decode(errors="replace") for x in a.strings) or tuple(a.ints)
-                return Classifier("", output.name, labels)
+                words, numbers = tuple(x.decode(errors="replace") for x in a.strings), tuple(a.ints)
+                return Classifier("", output.name, words or numbers)
     return None

@@ -20,10 +20,8 @@ from netkiln.ops.build import apply, cast, where
 def _positions(x: Value, keys: Array) -> Node:
     """Where each element stands last in `keys`, or -1. NaN matches NaN."""
     if isinstance(x, Text) and keys.dtype == object:
-        places = {word: i for i, word in enumerate(keys)}
-        return Gather(0)(
-            build.constant([*(places.get(w, -1) for w in x.words), -1], INT32), x.codes
-        )
+        known = {word: i for i, word in enumerate(keys)}
+        return Gather(0)(build.constant([*(known.get(w, -1) for w in x.words), -1], INT32), x.codes)
     if not isinstance(x, Node) or x.dtype != keys.dtype or not keys.size:
         raise ModelError("it needs keys, of the same type as its input")
     ordered, from_end = np.unique(keys[::-1], return_index=True)
