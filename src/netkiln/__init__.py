@@ -8,6 +8,7 @@ __all__ = [
     "Graph",
     "Network",
     "Program",
+    "State",
     "backend",
     "compile",
     "load",
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from netkiln.frontends.network import Network
     from netkiln.ir import Graph
     from netkiln.ir.errors import Error
+    from netkiln.runtime.state import State
     from netkiln.verification.stages import verify
 else:
     # Names load on first use, so that `netkiln --help` and `load` do not wait for the rest.
@@ -33,6 +35,7 @@ else:
         "Graph": "ir",
         "Network": "frontends.network",
         "Program": "api.program",
+        "State": "runtime.state",
         "compile": "api.compiler",
         "load": "api.program",
         "quantize": "api.compiler",

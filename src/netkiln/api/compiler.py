@@ -31,7 +31,8 @@ def compile(
     `shapes` pins inputs' open sizes, and `values` turns inputs into constants. `dump_stages` is a
     folder that gets the graph after each stage, as text and as a stage file.
     `limits` is as for `read`. `divide`, `mean` and `std` make the input raw uint8, and `top_k`
-    makes the output class indices. The other options are the target's.
+    makes the output class indices. `state` maps inputs to the outputs that feed them in the next
+    call, or is "auto". The other options are the target's.
     """
     return _compile(target, options, dump_stages, model, Pins.of(shapes, values))
 
@@ -67,7 +68,11 @@ def _compile(
     try:
         built = origin.build(pins)
     except ValueNeededError as need:
+        if options.get("state") is not None:
+            raise need.unmet() from None
         return Deferred(origin.snapshot(), need)
+    if any(pair.kind == "length" for pair in built.manifest.features.state):
+        return Program(built)  # A build for a call's own sizes would have a state of another form.
     is_open = not all(dims.is_static(x.shape) for x in built.manifest.inputs.values())
     varies = is_open or built.manifest.features.stackable
     return Program(built, origin.snapshot() if varies else None)

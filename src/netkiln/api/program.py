@@ -21,8 +21,11 @@ from netkiln.report import build_page
 from netkiln.runtime import cache, folder, progress
 from netkiln.runtime.build import CALLERS_STREAM, Runner
 from netkiln.runtime.features import FeatureRunner
+from netkiln.runtime.state import State, StateRunner
 from netkiln.verification import samples, vectors
 from netkiln.verification.results import Verification
+
+_NO_STATE = "this program keeps no state; compile it with `state=`"
 
 
 class Program:
@@ -34,50 +37,75 @@ class Program:
     def __init__(self, built: Executable, origin: Origin | None = None) -> None:
         self._built, self._origin = built, origin
         self.target: str = built.manifest.target
-        self.inputs: Mapping[str, TensorType] = built.manifest.inputs
-        self.outputs: Mapping[str, TensorType] = built.manifest.outputs
         self.features = built.manifest.features
+        self.inputs: Mapping[str, TensorType] = self.features.own_inputs(built.manifest.inputs)
+        self.outputs: Mapping[str, TensorType] = self.features.own_outputs(built.manifest.outputs)
         self.report: dict[str, Any] = built.report
-        #: Takes and gives plain tensors, as the C interface does: no pictures and no labels.
+        #: Takes and gives plain tensors, a state's among them: no pictures and no labels.
         self.runner: Runner = built.runner
-        runner = variants.runner(origin, built) if origin else self.runner
-        self._runner = FeatureRunner.around(runner, self.features, self.inputs)
+        self._plain = variants.runner(origin, built) if origin else self.runner
+        self._runner = FeatureRunner.around(self._plain, self.features, self.inputs)
 
     @property
     def labels(self) -> tuple[str, ...] | tuple[int, ...]:
         """A classifier's labels, in the order of its probabilities. Other models have none."""
         return self.features.classifier.labels if self.features.classifier else ()
 
-    def run(self, feed: Mapping[str, Any], stream: int | None = None) -> dict[str, Array]:
+    def make_state(self, capacity: int | None = None) -> State:
+        """A state that is empty, or zeros where its size is fixed.
+
+        `capacity` bounds an axis that grows. With none, a full state moves to twice the room.
+        """
+        if not self.features.state:
+            raise OptionError(_NO_STATE)
+        return State(self.features, self._built.manifest.inputs, capacity)
+
+    def run(
+        self, feed: Mapping[str, Any], stream: int | None = None, *, state: State | None = None
+    ) -> dict[str, Array]:
         """The outputs by name, for the inputs by name. The arrays belong to the caller.
 
         A cuda build queues its work on `stream`, the number of a CUDA stream, and need not wait.
+        A call updates its `state` if it succeeds.
         """
+        runner = self._runner_with(state)
         if stream is None:
-            return self._runner.run(feed)
+            return runner.run(feed)
         if self.target != "cuda" or type(stream) is not int or not 0 <= stream < 1 << 64:
             raise OptionError("stream must be the number of a CUDA stream, for the cuda target")
         context = copy_context()
         context.run(CALLERS_STREAM.set, stream)
-        return context.run(self._runner.run, feed)
+        return context.run(runner.run, feed)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """The one output, or a tuple of several, for the inputs in the model's order or by name."""
+        state = named.pop("state", None) if "state" not in self.inputs else None
         feed = dict(zip(self.inputs, arrays, strict=False), **named)
         if len(feed) != len(arrays) + len(named):
             names = ", ".join(map(repr, self.inputs)) or "none"
             given = len(arrays) + len(named)
             raise InputError(f"given {given} arrays, but the model takes one for each of: {names}")
-        outputs = tuple(self._runner.run(feed).values())
+        outputs = tuple(self._runner_with(state).run(feed).values())
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        """Like `run`, with one more leading axis, of samples, on every input and output."""
-        return self._runner.run_many(feed)
+    def run_many(self, feed: Mapping[str, Any], *, state: State | None = None) -> dict[str, Array]:
+        """Like `run`, with one more leading axis, of samples, on every input and output.
 
-    def profile(self, feed: Mapping[str, Any]) -> list[float]:
-        """The seconds that each row of `report["layers"]` takes in one call."""
-        return self._runner.profile(feed)
+        With a `state`, the samples are calls in turn.
+        """
+        return self._runner_with(state).run_many(feed)
+
+    def profile(self, feed: Mapping[str, Any], *, state: State | None = None) -> list[float]:
+        """The seconds that each row of `report["layers"]` takes in one call. `state` stays."""
+        return self._runner_with(state).profile(feed)
+
+    def _runner_with(self, state: State | None) -> Runner:
+        if self.features.state:
+            runner = StateRunner(self._plain, self.features, self._built.manifest.inputs, state)
+            return FeatureRunner(runner, self.features, self.inputs)
+        if state is not None:
+            raise OptionError(_NO_STATE)
+        return self._runner
 
     def save(
         self,

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -39,15 +40,23 @@ def command(
 
 
 def _measure(program: Program, feed: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+    """With a state, each call is a first one, unless `feed` is a sample that brings its own."""
+    runner: Any = program if feed.keys() <= program.inputs.keys() else program.runner
+    keeps = runner is program and program.features.state
+    given = {"state": program.make_state()} if keeps else {}
+
     def call() -> float:
         start = time.perf_counter()
-        program.run(feed)
-        return time.perf_counter() - start
+        runner.run(feed, **given)
+        seconds = time.perf_counter() - start
+        for state in given.values():
+            state.reset()
+        return seconds
 
     call()
     with progress.task("Timing"):
         calls = profiling.repeated(call, seconds, _LEAST_ROUNDS)
-        kernels = profiling.layer_seconds(program.profile, feed, seconds / 4)
+        kernels = profiling.layer_seconds(partial(runner.profile, **given), feed, seconds / 4)
     return {
         "model": program.report["model"],
         "target": program.target,

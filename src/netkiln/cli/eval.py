@@ -35,6 +35,8 @@ def command(
     json: Json = False,
 ) -> None:
     program = model.program()
+    if program.features.state:
+        raise OptionError("eval takes samples that stand alone, so the model cannot keep a state")
     name = _scores(program, scores)
     found = datasets.labelled(labelled, program.inputs, program.features)
     total = min(len(found), limit or len(found))

@@ -29,7 +29,8 @@ def command(
     else:
         given = files.read_files(inputs or [], program.inputs, features)
         feed, many = coercion.one_or_many(given, program.inputs)
-    outputs = program.run_many(feed) if many else program.run(feed)
+    state = program.make_state() if features.state else None
+    outputs = (program.run_many if many else program.run)(feed, state=state)
     column = next(key for n in count() if (key := "file" + "_" * n) not in outputs)
     named = {column: np.array(list(map(str, pictures))), **outputs} if pictures else outputs
     if output:

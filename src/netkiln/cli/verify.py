@@ -61,7 +61,7 @@ def command(
         processing, options = PrePostProcessing.split(model.options)
         graph, feed = processing.applied(model.graph()), None
         if inputs:
-            types = graph.input_types
+            types = graph.features.own_inputs(graph.input_types)
             feed, _ = coercion.one_or_many(files.read_files(inputs, types, graph.features), types)
         result = verify(
             graph, feed=feed, expected=_read(expect, graph) if expect else None, **options

@@ -33,6 +33,10 @@ _STATUSES = {
     "SIZES_TOO_LARGE": "the open sizes make a tensor too large to address",
 }
 _CAPACITY_STATUS = {"CAPACITY_TOO_SMALL": "a size that depends on the data exceeds the capacity"}
+_STATE_STATUSES = {
+    "STATE_TOO_SMALL": "the buffer for the state is too small",
+    "STATE_MISMATCH": "the open sizes are not those that the state was reset for",
+}
 _CPU_STATUS = {
     "UNSUPPORTED_CPU": "this processor lacks the instructions that the model was built for"
 }
@@ -105,17 +109,23 @@ class Interface:
         self.inputs, self.results = _tensors("in", graph.inputs), _tensors("out", graph.outputs)
         self.outputs = [y for y in self.results if not is_probe(y.name)]
         self.probes = self.results[len(self.outputs) :]
+        self.pairs = graph.features.state
+        self.own_inputs = self.inputs[: len(self.inputs) - len(self.pairs)]
+        self.own_outputs = self.outputs[: len(self.outputs) - len(self.pairs)]
         found = dims.symbols(*(d for x in self.inputs for d in x.type.shape))
         symbols = {symbol.name: symbol for symbol in found}
         self.table = table = SizeTable(graph)
         self.has_capacity = CAPACITY.name in table.given
         self.sizes = {p: symbols[size] for size, p in _parameters("size", graph.sizes).items()}
         self.sizes |= {"capacity": CAPACITY} if self.has_capacity else {}
+        own = dims.symbols(*(d for x in self.own_inputs for d in x.type.shape)) | {CAPACITY}
+        self.own_sizes = {p: size for p, size in self.sizes.items() if size in own}
         self.conditions = [
             x for x in graph.conditions if not x.proven and table.is_given(x.left, x.right)
         ]
         self._named = _STATUSES | (_CAPACITY_STATUS if self.has_capacity else {})
         self._named |= _CPU_STATUS if checks_cpu else {}
+        self._named |= _STATE_STATUSES if self.pairs else {}
         self._causes = [*self._named.values(), *self.conditions, *failures]
         self.statuses = [*map(str, self._causes)]
         self.first_plan_status = len(self.statuses) - len(failures)
@@ -135,10 +145,15 @@ class Interface:
             "name": self.name,
             "NAME": self.name.upper(),
             "named_statuses": self._named,
-            "signatures": self._signatures(),
+            "plain": self._plain,
+            "plain_signatures": self._signatures(
+                self._plain, self.sizes, self.inputs, self.outputs
+            ),
+            "signatures": self._public_signatures(),
+            "state": self._state() if self.pairs else None,
             "given_sizes": ", ".join(self.sizes) or "0",
             "stored_sizes": [f"sizes[{i}]" for i in range(len(self.sizes))],
-            "size_notes": [_size_note(parameter, size) for parameter, size in self.sizes.items()],
+            "size_notes": [_size_note(*size) for size in self.own_sizes.items()],
             "size_tests": self._size_tests(),
             "null_tests": self._null_tests(),
             "dimensions": {kind: map(self._dim, sizes) for kind, sizes in dimensions.items()},
@@ -188,16 +203,67 @@ class Interface:
             "weights": {"file": "weights.bin", "bytes": len(weights)},
         }
 
-    def _signatures(self) -> dict[str, str]:
-        sizes = [f"int64_t {size}" for size in self.sizes]
-        inputs = (f"const {x.storage} *{x.parameter}" for x in self.inputs)
-        outputs = (f"{y.storage} *{y.parameter}" for y in self.outputs)
-        shapes = f"{self.name}_shape *shapes"
-        run = [*sizes, *inputs, *outputs, f"void *workspace, size_t workspace_size, {shapes}"]
+    @property
+    def _plain(self) -> str:
+        """The prefix of the functions that take every tensor. A state hides them from programs."""
+        return f"{self.name}_nk_plain" if self.pairs else self.name
+
+    def _signatures(
+        self,
+        prefix: str,
+        size_names: Iterable[str],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        state: Sequence[str] = (),
+    ) -> dict[str, str]:
+        sizes = [f"int64_t {size}" for size in size_names]
+        run = [*sizes, *(f"const {x.storage} *{x.parameter}" for x in inputs)]
+        run += [*(f"{y.storage} *{y.parameter}" for y in outputs), *state]
+        asked, shapes = [*sizes, *(f"const {x}" for x in state)], f"{self.name}_shape *shapes"
+        run.append(f"void *workspace, size_t workspace_size, {shapes}")
         return {
-            "workspace_size": f"size_t {self.name}_workspace_size({', '.join(sizes) or 'void'})",
-            "output_shapes": f"int {self.name}_output_shapes({', '.join([*sizes, shapes])})",
-            "run": f"int {self.name}_run(\n    " + ",\n    ".join(run) + ")",
+            "workspace_size": f"size_t {prefix}_workspace_size({', '.join(asked) or 'void'})",
+            "output_shapes": f"int {prefix}_output_shapes({', '.join([*asked, shapes])})",
+            "run": f"int {prefix}_run(\n    " + ",\n    ".join(run) + ")",
+        }
+
+    def _public_signatures(self) -> dict[str, str]:
+        name, state = self.name, ["void *state"] if self.pairs else []
+        sizes = [f"int64_t {size}" for size in self._shaping_sizes()]
+        reset = ", ".join([*sizes, "void *state, size_t state_size"])
+        return self._signatures(name, self.own_sizes, self.own_inputs, self.own_outputs, state) | {
+            "state_size": f"size_t {name}_state_size({', '.join(sizes) or 'void'})",
+            "reset_state": f"int {name}_reset_state({reset})",
+        }
+
+    def _shaping_sizes(self) -> list[str]:
+        """The parameters that the size of a state depends on."""
+        full = (x.type for x in self.inputs[len(self.own_inputs) :] if x.type.size != 0)
+        found = dims.symbols(*(dim for x in full for dim in x.shape))
+        return [parameter for parameter, size in self.sizes.items() if size in found]
+
+    def _state(self) -> dict[str, Any]:
+        """The values for `state.c.j2`. Sizes go by their numbers."""
+        inputs, outputs, shaping = self.graph.inputs, self.graph.outputs, self._shaping_sizes()
+        lengths = {
+            self._index[str(inputs[x.input].shape[0])]: self._dim(outputs[x.output].shape[0])
+            for x in self.pairs
+            if x.kind == "length"
+        }
+        kept = {
+            i: p in self.own_sizes for i, p in enumerate(self.sizes) if p in shaping or i in lengths
+        }
+        return {
+            "tensors": [
+                (self._magnitude(inputs[x.input].type.nbytes), 1 if x.kind == "in place" else 2)
+                for x in self.pairs
+            ],
+            "shaping": shaping,
+            "first_sizes": ", ".join(p if p in shaping else "0" for p in self.sizes) or "0",
+            "call_sizes": ", ".join(p if p in self.own_sizes else "0" for p in self.sizes) or "0",
+            "shared": [i for i, is_own in kept.items() if is_own],
+            "hidden": [i for i, is_own in kept.items() if not is_own],
+            "lengths": lengths,
         }
 
     def _size_tests(self) -> Iterator[tuple[str, str]]:
@@ -215,8 +281,9 @@ class Interface:
 
     def _null_tests(self) -> Iterator[str]:
         """An empty tensor may be NULL."""
-        for x in self.inputs + self.outputs:
-            yield f"!{x.parameter} && {self._dim(self.table.largest(x.type.size))} != 0"
+        for side, tensors in (("inputs", self.inputs), ("outputs", self.outputs)):
+            for x in tensors:
+                yield f"!{side}[{x.index}] && {self._dim(self.table.largest(x.type.size))} != 0"
         yield "!workspace"
 
     def _dim(self, dim: Dim) -> str:

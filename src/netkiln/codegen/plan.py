@@ -10,11 +10,11 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from netkiln.codegen import c, memory, program
 from netkiln.codegen.fusion import Kernel
-from netkiln.codegen.places import Buffer, Place
+from netkiln.codegen.places import Buffer, Place, alias
 from netkiln.codegen.program import Check, Item, Nested
 from netkiln.codegen.scalar import Frame
 from netkiln.codegen.writer import Writer
-from netkiln.ir import Dim, Graph, Source, dims
+from netkiln.ir import Dim, Graph, Source, base_of, dims
 from netkiln.ir.conditions import Condition
 from netkiln.ir.sizes import CAPACITY, SizeTable
 from netkiln.ops import Loop, Scatter
@@ -23,6 +23,7 @@ from netkiln.runtime.probes import is_probe
 #: Files are compiled side by side, and one long function costs more than its parts.
 _FILE_BYTES = 48_000
 _LAUNCHES_A_FUNCTION = 32
+_ENDS = ("input", "output")
 
 
 class Described(Protocol):
@@ -90,6 +91,12 @@ class Plan(ABC, Generic[Code]):
         constants: Sequence[Buffer] = (),
     ) -> None:
         self._sizes = SizeTable(graph)
+        #: The numbers of each input and output that may be one buffer.
+        self._in_place = {
+            ([*graph.inputs].index(pair.input), [*graph.outputs].index(pair.output))
+            for pair in graph.features.state
+            if pair.kind == "in place"
+        }
         self.steps: list[Step[Code]] = []
         touched: list[list[Buffer]] = []
         for item in program.flattened(tree):
@@ -242,13 +249,26 @@ class Plan(ABC, Generic[Code]):
         labels = " or ".join(node.label for node in frame.checks)
         status = self._status(f"{labels}: an index is out of range") if labels else None
         out.line(c.comment(frame.kernel.root.label))
-        with out.block():
+        with out.block(self._unless_in_place(frame)):
             for size, picks in _unpickable(frame):
                 out.line("if (", size, " == 0 && ", picks, f" != 0) return {status};")
             out.array(
                 "void *const", "tensors", values=[*map(self._start, frame.pointers)] or ["NULL"]
             )
             out.line(self._start_kernel(step, number, self._functions[text][0], status))
+
+    def _unless_in_place(self, frame: Frame) -> str:
+        """The test before a kernel that, in place, would copy a part of a cache onto itself."""
+        root, to = frame.kernel.root, frame.kernel.place
+        source = frame.places.get(base_of(root))
+        if frame.in_body or not source or (source.buffer.space, to.buffer.space) != _ENDS:
+            return ""
+        numbers, part = (source.buffer.number, to.buffer.number), alias(root, source)
+        if numbers not in self._in_place or not part or part.start != to.start:
+            return ""
+        strides = zip(root.shape, part.strides, to.strides, strict=True)
+        is_same = all(count == 1 or a == b for count, a, b in strides)
+        return "if (call->inputs[{}] != call->outputs[{}])".format(*numbers) if is_same else ""
 
     def _new_name(self, step: Step[Code]) -> str:
         """The kind of kernel and the layer that it computes, as an identifier of its own."""

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from netkiln.ir.dims import Symbol
+from netkiln.ir.types import TensorType
+
+#: The room that a state has on each axis that grows, and the reason given for exceeding it.
+STATE_CAPACITY = Symbol("#state_capacity")
+STATE_IS_FULL = "the state has no room for this call"
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,19 @@ class Classifier:
 
 
 @dataclass(frozen=True)
+class StatePair:
+    """Each call's `output` is the next one's `input`.
+
+    The two may be one buffer if it is updated "in place". A "length" is empty: its shape is
+    `[length, 0]`, which tells how much of the capacity is in use.
+    """
+
+    input: str
+    output: str
+    kind: Literal["replaced", "in place", "length"]
+
+
+@dataclass(frozen=True)
 class Features:
     """Graphs and targets compute on plain tensors. These say how callers' values become them.
 
@@ -48,6 +68,7 @@ class Features:
     the file stores weights in fewer than 32 bits, and so only approximates its original. The
     `stackable` inputs may come with sequence and batch axes before their own. An input or output
     in `vocabularies` stands for strings: it holds their positions there, or -1 for any other.
+    The tensors of the `state` come after the caller's own.
     """
 
     pictures: Mapping[str, Picture] = field(default_factory=dict)
@@ -57,9 +78,19 @@ class Features:
     rounded: bool = False
     stackable: tuple[str, ...] = ()
     vocabularies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    state: tuple[StatePair, ...] = ()
 
     def __bool__(self) -> bool:
         return self != PLAIN
+
+    def own_inputs(self, inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
+        """Those that the caller gives."""
+        hidden = {pair.input for pair in self.state}
+        return {name: x for name, x in inputs.items() if name not in hidden}
+
+    def own_outputs(self, outputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
+        hidden = {pair.output for pair in self.state}
+        return {name: y for name, y in outputs.items() if name not in hidden}
 
     def encode(self) -> dict[str, Any]:
         return asdict(self)
@@ -80,6 +111,7 @@ class Features:
             fields["rounded"],
             tuple(fields.get("stackable", ())),
             {k: tuple(words) for k, words in fields.get("vocabularies", {}).items()},
+            tuple(StatePair(**pair) for pair in fields.get("state", ())),
         )
 
 

@@ -42,21 +42,27 @@ def match_shapes(
     """The values that `shapes` give to the inputs' open sizes."""
     sizes: dict[str, int] = {}
     setter: dict[str, str] = {}
+    last = None
+
+    def problem() -> str:
+        return f"input {name!r} has shape {list(shape)}, but the model takes {list(wanted)}"
+
     for name, shape in shapes.items():
         wanted = inputs[name].shape
-        problem = f"input {name!r} has shape {list(shape)}, but the model takes {list(wanted)}"
+        if last == (last := (shape, wanted)):  # A language model has dozens of like caches.
+            continue
         if not fits(shape, wanted):
-            raise InputError(problem + _layout_hint(shape, wanted))
+            raise InputError(problem() + _layout_hint(shape, wanted))
         for given, dim in zip(shape, wanted, strict=True):
             symbol = dims.as_symbol(dim)
             if symbol is None:
                 continue
             if not symbol.low <= given <= dims.LARGEST_SIZE:
                 limits = f"from {symbol.low} to {dims.LARGEST_SIZE}"
-                raise SizeError(f"{problem}, where {symbol} is {limits}")
+                raise SizeError(f"{problem()}, where {symbol} is {limits}")
             if sizes.setdefault(symbol.name, given) != given:
-                first = setter[symbol.name]
-                raise InputError(f"{problem}, and {first!r} has {symbol} = {sizes[symbol.name]}")
+                first = f"{setter[symbol.name]!r} has {symbol} = {sizes[symbol.name]}"
+                raise InputError(f"{problem()}, and {first}")
             setter.setdefault(symbol.name, name)
     return sizes
 

@@ -2,6 +2,7 @@
 
 from netkiln.ir.sources import Constant, Input
 from netkiln.ops.attention import Attention
+from netkiln.ops.cache import UpdateCache
 from netkiln.ops.composites import Composite, Mean, Normalize, Softmax
 from netkiln.ops.control import If, Loop, Result
 from netkiln.ops.elementwise import Bits, Cast, Map
@@ -52,5 +53,6 @@ __all__ = [
     "TopK",
     "Transpose",
     "TreeEnsemble",
+    "UpdateCache",
     "Window",
 ]

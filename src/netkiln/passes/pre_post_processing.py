@@ -1,4 +1,4 @@
-"""The options of every target: raw bytes in, class indices out."""
+"""The options of every target: raw bytes in, class indices out, and a state in between."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from netkiln.ir.errors import OptionError
 from netkiln.ir.types import FLOAT32, is_float
 from netkiln.ops import TopK, build
 from netkiln.passes.inputs import preceded
+from netkiln.passes.state import with_state
 
 
 def _help(text: str) -> Any:
@@ -28,6 +29,9 @@ class PrePostProcessing:
     mean: str | Sequence[float] | None = _help("Then subtract this: A, or A,B,C by channel.")
     std: str | Sequence[float] | None = _help("Then divide by this: A, or A,B,C by channel.")
     top_k: int | None = _help("Give the indices of this many best classes.")
+    state: str | Mapping[str, str] | None = _help(
+        "Keep these from call to call: INPUT=OUTPUT,... or auto."
+    )
 
     @staticmethod
     def split(options: Mapping[str, Any]) -> tuple[PrePostProcessing, dict[str, Any]]:
@@ -38,6 +42,7 @@ class PrePostProcessing:
         }
 
     def applied(self, graph: Graph) -> Graph:
+        graph = graph if self.state is None else with_state(graph, self.state)
         steps = {name: getattr(self, name) for name in ("divide", "mean", "std")}
         given = {name: _numbers(name, value) for name, value in steps.items() if value is not None}
         graph = _with_raw_input(graph, given) if given else graph
@@ -61,8 +66,8 @@ def _numbers(option: str, value: Any) -> Array:
 
 def _with_raw_input(graph: Graph, steps: Mapping[str, Array]) -> Graph:
     scalable = {
-        name: x
-        for name, x in graph.inputs.items()
+        name: graph.inputs[name]
+        for name, x in graph.features.own_inputs(graph.input_types).items()
         if is_float(x.dtype) and name not in graph.features.defaults
     }
     if len(scalable) != 1:
@@ -94,7 +99,8 @@ def _spread(option: str, numbers: Array, x: Node) -> Array:
 
 def _with_top_k(graph: Graph, count: Any) -> Graph:
     classifier = graph.features.classifier
-    names = [classifier.probabilities] if classifier else list(graph.outputs)
+    own = graph.features.own_outputs(graph.output_types)
+    names = [classifier.probabilities] if classifier else list(own)
     if len(names) != 1:
         listed = ", ".join(map(repr, names))
         raise OptionError(f"top_k needs one output of scores, but {graph.name} has: {listed}")
@@ -110,6 +116,7 @@ def _with_top_k(graph: Graph, count: Any) -> Graph:
     scores = replace(scores, name=f"{name}:scores") if scores.inputs else scores
     best = TopK(int(count), len(shape) - 1)(build.reshape(scores, shape))
     outputs = {name: replace(best, name=name, sources=(Source("top_k", "option"),))}
+    outputs |= {pair.output: graph.outputs[pair.output] for pair in graph.features.state}
     labels_only = classifier and replace(classifier, label="", probabilities="")
     features = replace(graph.features, classifier=labels_only)
     return Graph(graph.inputs, outputs, graph.conditions, graph.name, features, graph.measures)

@@ -24,6 +24,17 @@ class Build:
     report: Mapping[str, Any]
 
 
+class InPlaceFeed(dict[str, Any]):
+    """A feed that holds a state, whose inputs `state` maps to its outputs. A runner may write each
+    output in `in_place` over the input that it maps to."""
+
+    def __init__(
+        self, feed: Mapping[str, Any], in_place: Mapping[str, str], state: Mapping[str, str]
+    ) -> None:
+        super().__init__(feed)
+        self.in_place, self.state = in_place, state
+
+
 class Runner(Protocol):
     """An opened build. It is safe to call from several threads."""
 

@@ -6,7 +6,7 @@ No lock here outlives a call, so a child forked at any moment can go on calling.
 import math
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ import numpy as np
 from netkiln.ir import Array, Dim, DType, Range, TensorType, dims, feeds
 from netkiln.ir.errors import BuildError, Error, InputError, SizeError
 from netkiln.ir.sizes import CAPACITY
+from netkiln.runtime.build import InPlaceFeed
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -63,13 +64,13 @@ class _Slot:
 
     def __init__(self, weights: Array) -> None:
         self.request = _ffi.new("request *", {"weights": _address(weights)})
-        self.workspace = _aligned(0)
+        self.workspace = aligned(0)
         self.layout: _Layout | None = None
 
     def fit(self, layout: _Layout) -> None:
         if layout.workspace > self.workspace.size:
-            self.layout, self.workspace = None, _aligned(0)  # Never hold both at once.
-            self.workspace = _aligned(layout.workspace)
+            self.layout, self.workspace = None, aligned(0)  # Never hold both at once.
+            self.workspace = aligned(layout.workspace)
         self.request.workspace, self.request.sizes = _address(self.workspace), layout.sizes
         self.layout = layout
 
@@ -117,13 +118,19 @@ class NativeRunner:
                 shapes += (x.shape,)
             else:
                 return self._call(handles, self._layouts.get(shapes) or self._layout(shapes))
-        arrays = self._convert(feed)
-        return self._call(_handles(arrays), self._layout(tuple(x.shape for x in arrays)))
+        return self._run_converted(feed)
 
     def profile(self, feed: Mapping[str, Any]) -> list[float]:
-        arrays, seconds = self._convert(feed), _ffi.new("double[]", self._recipe["kernels"])
-        self._call(_handles(arrays), self._layout(tuple(x.shape for x in arrays)), seconds)
+        self._run_converted(feed, seconds := _ffi.new("double[]", self._recipe["kernels"]))
         return list(seconds)
+
+    def _run_converted(self, feed: Mapping[str, Any], seconds: Any = None) -> dict[str, Array]:
+        arrays = feeds.convert_all(self._inputs, feed)
+        pairs = feed.in_place if isinstance(feed, InPlaceFeed) else {}
+        layout = self._layout(tuple(x.shape for x in arrays.values()))
+        placed = {y: id(arrays[x]) + _DATA for y, x in pairs.items()}
+        outputs = self._call(_handles([*arrays.values()]), layout, seconds, placed)
+        return outputs | {y: arrays[x] for y, x in pairs.items()}
 
     def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         feed = feeds.convert_all(self._inputs, feed)
@@ -156,11 +163,21 @@ class NativeRunner:
         if status:
             raise self._failure(status, f", in sample {reached[0]}")
 
-    def _call(self, handles: list[int], layout: _Layout, seconds: Any = None) -> dict[str, Array]:
+    def _call(
+        self,
+        handles: list[int],
+        layout: _Layout,
+        seconds: Any = None,
+        placed: Mapping[str, int] = {},
+    ) -> dict[str, Array]:
+        """The outputs that are `placed` have handles already, and are not returned."""
         if self._measures:
-            return self._call_measuring(handles, layout, seconds)
+            return self._call_measuring(handles, layout, seconds, placed)
         outputs = {}
         for name, shape, dtype in layout.outputs:
+            if name in placed:
+                handles.append(placed[name])
+                continue
             outputs[name] = y = _empty(shape, dtype)
             handles.append(id(y) + _DATA)
         slot = self._slot()  # If anything below raises, the slot is simply dropped.
@@ -178,16 +195,18 @@ class NativeRunner:
         return outputs
 
     def _call_measuring(
-        self, handles: list[int], layout: _Layout, seconds: Any
+        self, handles: list[int], layout: _Layout, seconds: Any, placed: Mapping[str, int]
     ) -> dict[str, Array]:
         """Outputs get the most room that they can need, and the capacity grows until it will do."""
         slot, ranks = self._slot(), [len(shape) for _, shape, _ in layout.outputs]
         slot.request.output_dims = actual = _ffi.new("int64_t[]", sum(ranks))
         slot.request.seconds = _ffi.NULL if seconds is None else seconds
         while True:
-            rooms = [_empty((math.prod(shape),), dtype) for _, shape, dtype in layout.outputs]
+            made = (y for y in layout.outputs if y[0] not in placed)
+            rooms = {name: _empty((math.prod(shape),), dtype) for name, shape, dtype in made}
+            results = [placed.get(name) or id(rooms[name]) + _DATA for name, _, _ in layout.outputs]
             slot.fit(layout)
-            status = self._run(slot.request, handles + _handles(rooms))
+            status = self._run(slot.request, handles + results)
             if status != self._recipe.get("capacity_status"):
                 break
             self._capacity = 2 * layout.sizes[len(layout.sizes) - 1]
@@ -196,8 +215,8 @@ class NativeRunner:
         self._slots.append(slot)
         if status:
             raise self._failure(status)
-        filled = zip(layout.outputs, rooms, _split(actual, ranks), strict=True)
-        return {x[0]: y[: math.prod(shape)].reshape(shape).copy() for x, y, shape in filled}
+        shapes = dict(zip((y[0] for y in layout.outputs), _split(actual, ranks), strict=True))
+        return {k: y[: math.prod(shapes[k])].reshape(shapes[k]).copy() for k, y in rooms.items()}
 
     def _failure(self, status: int, more: str = "") -> Error:
         kind = SizeError if status in self._recipe.get("size_statuses", ()) else InputError
@@ -208,9 +227,6 @@ class NativeRunner:
             return self._slots.pop()
         except IndexError:
             return _Slot(self._weights)
-
-    def _convert(self, feed: Mapping[str, Any]) -> list[Array]:
-        return list(feeds.convert_all(self._inputs, feed).values())
 
     def _layout(self, shapes: Shapes) -> _Layout:
         if layout := self._layouts.get(shapes):
@@ -226,7 +242,8 @@ class NativeRunner:
             raise self._failure(status, f", but {feeds.describe_sizes(values)}")
         # Only the library knows a dimension that is an expression over the sizes.
         for (name, x), wanted in zip(self._inputs.items(), _split(inputs, ranks[0]), strict=True):
-            feeds.match_shapes({name: x.with_shape(wanted)}, {name: named[name]})
+            if wanted != named[name]:
+                feeds.match_shapes({name: x.with_shape(wanted)}, {name: named[name]})
         described = zip(recipe["outputs"], _split(outputs, ranks[1]), strict=True)
         results = tuple((x["name"], shape, np.dtype(x["dtype"])) for x, shape in described)
         if len(self._layouts) >= _LAYOUTS_KEPT:
@@ -258,23 +275,23 @@ def _address(array: Array) -> Any:
     return _ffi.cast("char *", array.ctypes.data)
 
 
-def _empty(shape: tuple[int, ...], dtype: Any) -> Array:
+def _empty(shape: tuple[int, ...], dtype: Any, make: Callable[..., Array] = np.empty) -> Array:
     try:
-        return np.empty(shape, dtype)
+        return make(shape, dtype)
     except MemoryError:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         raise InputError(f"there is not enough memory: the call needs {size:,} bytes") from None
 
 
-def _aligned(size: int) -> Array:
+def aligned(size: int, make: Callable[..., Array] = np.empty) -> Array:
     """Bytes that start a cache line or, if many, a huge page: NumPy asks for those from 4 MiB."""
     unit = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else 64
-    block = _empty((dims.ceil_div(size, unit) * unit + unit,), np.uint8)
+    block = _empty((dims.ceil_div(size, unit) * unit + unit,), np.uint8, make)
     return block[-block.ctypes.data % unit :][:size]
 
 
 def _read(path: Path, size: int) -> Array:
-    data = _aligned(size)
+    data = aligned(size)
     try:
         with path.open("rb") as file:
             whole = file.readinto(data.data) == size and not file.read(1)

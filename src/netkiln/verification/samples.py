@@ -16,6 +16,7 @@ from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import check_feed
 from netkiln.ir.types import is_float
 from netkiln.runtime import features
+from netkiln.runtime.state import as_first_call
 
 _SIZES_TRIED = (*range(1, 1025), *range(1056, 1 << 15, 32))
 _SIZES_COMPARED = 64
@@ -54,7 +55,8 @@ def take(graph: Graph, feed: Mapping[str, Any] | None = None) -> Sample:
     """
     if feed is not None:
         inputs = graph.input_types
-        arrays, _ = check_feed(inputs, features.tensors(graph.features, inputs, feed))
+        plain = features.tensors(graph.features, graph.features.own_inputs(inputs), feed)
+        arrays, _ = check_feed(inputs, as_first_call(graph.features, inputs, plain))
         return Sample(arrays, reference.run(graph, arrays))
     accepted, sizes = [], small_sizes(graph)
     for fill in (None, 1, 0):

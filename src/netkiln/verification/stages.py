@@ -164,7 +164,7 @@ def _job(
 
 def _feeds(graph: Graph, feed: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
     """Each sample's feed. There are several if every array has one axis more than its input."""
-    check_names(graph.input_types, feed)
+    check_names(graph.features.own_inputs(graph.input_types), feed)
     arrays = {name: as_array(name, value) for name, value in feed.items()}
     if not arrays or any(x.ndim != graph.inputs[name].rank + 1 for name, x in arrays.items()):
         return [feed]

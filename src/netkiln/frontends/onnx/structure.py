@@ -75,6 +75,8 @@ def _nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def _histories(graph: GraphProto, inputs: Mapping[str, TensorType]) -> Iterator[str]:
     """The open sizes of inputs that the model appends to, as to a cache. These may be 0."""
+    symbols = dims.symbols(*(dim for x in inputs.values() for dim in x.shape))
+    yield from (symbol.name for symbol in symbols if symbol.name.startswith("past_seq"))
     for node in _nested(graph.node):
         axis = next((a.i for a in node.attribute if a.name == "axis"), -2)
         extended = node.input[_EXTENDED.get(node.op_type, slice(0))]

@@ -97,6 +97,16 @@ class DeviceArray:
         self._streams, self._pending = {stream}, False
         weakref.finalize(self, pool.give_back, block, self._streams).atexit = False
 
+    @staticmethod
+    def of(pool: Pool, device: int | None, host: Array, stream: int) -> "DeviceArray":
+        """A copy of `host` on `device`, or else on the current GPU."""
+        device = pool.devices.current() if device is None else device
+        with pool.devices.entered(device):
+            made = DeviceArray(pool, device, host.shape, host.dtype, stream)
+            copy = (made.address, host.ctypes.data, host.nbytes, stream)
+            pool.devices.call("move a state to the GPU", "nk_download", *copy)
+        return made
+
     def __repr__(self) -> str:
         return f"<{self.dtype.name}{list(self.shape)} on GPU {self._device}>"
 

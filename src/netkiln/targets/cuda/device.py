@@ -22,6 +22,7 @@ ffi.cdef("""
     const char *nk_explain(int error);
     int nk_count(int *count);
     int nk_capability(int device, int *major, int *minor);
+    int nk_current(int *device);
     int nk_enter(int device, int *previous);
     int nk_allocate(size_t bytes, uintptr_t *data, uintptr_t *written);
     int nk_free(uintptr_t data, uintptr_t written);
@@ -59,6 +60,10 @@ class Devices:
             return recent
         present = ", ".join(f"sm_{x}" for x in sorted(found)) or "none"
         raise DeviceError(f"the cuda target needs a GPU from sm_{OLDEST} on, but found {present}")
+
+    def current(self) -> int:
+        self.call("find the current GPU", "nk_current", device := ffi.new("int *"))
+        return int(device[0])
 
     @contextmanager
     def entered(self, device: int) -> Iterator[None]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import cffi
+import numpy as np
 
 from netkiln.ir import Array, feeds
 from netkiln.ir.errors import DeviceError, Error
-from netkiln.runtime.build import CALLERS_STREAM
+from netkiln.runtime.build import CALLERS_STREAM, InPlaceFeed
 from netkiln.runtime.native import NativeRunner
 from netkiln.targets.cuda import nvcc
 from netkiln.targets.cuda.arrays import Borrowed, DeviceArray
@@ -64,6 +65,21 @@ class _Library(NativeRunner):
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         feeds.check_names(self._inputs, feed)
+        if not isinstance(feed, InPlaceFeed):
+            return self._run_anywhere(feed, {})
+        # Caches move to the GPU once, and stay there. The outputs follow the caller's own inputs.
+        gpus = {name: gpu for name, x in feed.items() if (gpu := feeds.gpu_of(x)) is not None}
+        device, stream = min(gpus.values(), default=None), CALLERS_STREAM.get() or DEFAULT_STREAM
+        caches = {x: feed[x] for x in feed.in_place.values()}
+        for name in caches.keys() - gpus.keys():
+            caches[name] = DeviceArray.of(self._pool, device, caches[name], stream)
+        outputs = self._run_anywhere(feed | caches, feed.in_place)
+        if gpus.keys() <= set(feed.state):
+            own = (name for name in outputs if name not in feed.state.values())
+            outputs |= {name: np.asarray(outputs[name]) for name in own}
+        return outputs
+
+    def _run_anywhere(self, feed: Mapping[str, Any], in_place: Mapping[str, str]) -> dict[str, Any]:
         gpus = {name: gpu for name, x in feed.items() if (gpu := feeds.gpu_of(x)) is not None}
         given = CALLERS_STREAM.get()
         stream = given or DEFAULT_STREAM
@@ -74,24 +90,32 @@ class _Library(NativeRunner):
             device = min(gpus.values())
             with self._devices.entered(device):
                 inputs = [self._borrow(x, feed[x], x in gpus, stream) for x in self._inputs]
-                return self._run_on(device, stream, inputs, waits=given is None)
+                placed = {y: feed[x] for y, x in in_place.items()}
+                return self._run_on(device, stream, inputs, placed, waits=given is None)
         finally:
             self._cuda.nk_cuda_v1_use_stream(0)
 
     def _run_on(
-        self, device: int, stream: int, inputs: list[Borrowed], waits: bool
+        self,
+        device: int,
+        stream: int,
+        inputs: list[Borrowed],
+        placed: dict[str, DeviceArray],
+        waits: bool,
     ) -> dict[str, Any]:
         layout = self._layout(tuple(x.shape for x in inputs))
         outputs = {
-            name: DeviceArray(self._pool, device, shape, dtype, stream)
-            for name, shape, dtype in (() if self._measures else layout.outputs)
+            name: placed.get(name) or DeviceArray(self._pool, device, shape, dtype, stream)
+            for name, shape, dtype in layout.outputs
+            if name in placed or not self._measures
         }
         addresses = [x.address for x in inputs] + [y.address for y in outputs.values()]
         cells = _ffi.new("uintptr_t[]", addresses)
         first = int(_ffi.cast("uintptr_t", cells))
         handles = [*range(first, first + _ffi.sizeof(cells), _ADDRESS_BYTES)]
         if self._measures:
-            return self._call(handles, layout)
+            known = dict(zip(outputs, handles[len(inputs) :], strict=True))
+            return self._call(handles[: len(inputs)], layout, None, known) | outputs
         slot = self._slot()
         if slot.layout is not layout:
             slot.fit(layout)

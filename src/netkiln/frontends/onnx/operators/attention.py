@@ -12,14 +12,13 @@ from netkiln.frontends import static
 from netkiln.frontends.context import Context
 from netkiln.frontends.layers.rearranging import extend, stack, take, unsqueeze
 from netkiln.frontends.onnx.operators import products
-from netkiln.frontends.onnx.operators.indexing import tensor_scatter
 from netkiln.frontends.onnx.operators.int8 import MICROSOFT, matmul_integer_to_float
 from netkiln.frontends.onnx.registry import Operator, operator
 from netkiln.frontends.onnx.values import tensors
 from netkiln.ir import Dim, Node, Shape, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.types import BOOL, FLOAT32, INT64
-from netkiln.ops import Attention, Gather, Iota, build
+from netkiln.ops import Attention, Gather, Iota, UpdateCache, build
 from netkiln.ops.build import add, apply, cast, mul, narrow, positions, reshape, sub, where
 from netkiln.ops.shapes import expect
 
@@ -296,7 +295,4 @@ def group_query_attention(
 
 
 def _cached(starts: Node, room: Dim, past: Node | None, new: Node) -> Node:
-    """Each sequence's past up to its start, then its new tokens, then zeros."""
-    past = past or narrow(new, 2, 0, 0)
-    kept = apply("lt", positions(past.shape, 2), unsqueeze(starts, [1, 2, 3]))
-    return tensor_scatter(extend(where(kept, past, 0), 2, room), new, starts, axis=2)
+    return UpdateCache(room)(past or narrow(new, 2, 0, 0), new, starts)

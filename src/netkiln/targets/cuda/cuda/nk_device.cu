@@ -10,6 +10,7 @@
 
 NK_EXPORT const char *nk_explain(int error) { return cudaGetErrorString((cudaError_t)error); }
 NK_EXPORT int nk_count(int *count) { return cudaGetDeviceCount(count); }
+NK_EXPORT int nk_current(int *device) { return cudaGetDevice(device); }
 
 NK_EXPORT int nk_capability(int device, int *major, int *minor) {
     NK_TRY(cudaDeviceGetAttribute(major, cudaDevAttrComputeCapabilityMajor, device));
