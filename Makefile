@@ -9,7 +9,7 @@ OFFLINE := PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-quantized bench-trees bench-scaling bench-memory clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-language bench-quantized bench-trees bench-scaling bench-memory clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -87,6 +87,9 @@ bench-quantized: $(VENV)/has-test $(VENV)/has-peer $(VENV)/has-engines
 
 bench-kernels: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/python -m benchmarks.ablation $(ARGS)
+
+bench-language: $(VENV)/has-test $(VENV)/has-peer
+	$(BIN)/python -m benchmarks.language $(ARGS)
 
 bench-memory: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/python -m benchmarks.memory $(ARGS)

@@ -194,9 +194,12 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
         left, right = substitute(atom.left, values), substitute(atom.right, values)
         if atom.function == "floordiv":
             return left // right if right != 0 else 0
+        if isinstance(left, int) and isinstance(right, int):
+            return min(left, right) if atom.function == "min" else max(left, right)
         return (minimum if atom.function == "min" else maximum)(left, right)
 
-    return total(product(map(value, monomial)) * factor for monomial, factor in dim.terms)
+    parts = [product(map(value, monomial)) * factor for monomial, factor in dim.terms]
+    return int(sum(static(parts))) if is_static(parts) else total(parts)
 
 
 def coefficient(dim: Dim, atom: Atom) -> Dim | None:
