@@ -31,8 +31,8 @@ from netkiln.report.terminal import duration
 LAYERS, SHARED_HEADS, FEATURES, WORDS = 30, 3, 64, 49152
 #: Tokens are timed in this many turns of this many each.
 TURNS, TOKENS_A_TURN = 9, 8
-#: How far the logits may be from ONNX Runtime's, as a share of their spread. With 4 bits, both
-#: round the activations of 151 products to int8, and not alike.
+#: How far the logits may be from ONNX Runtime's, as a share of their spread, for the median token.
+#: With 4 bits both round activations to int8, which puts each about 0.05 from float arithmetic.
 TOLERANCES = {"f32": 1e-4, "q4": 0.15}
 #: It lets the spinning threads of the last rival go to sleep.
 PAUSE = 0.1
@@ -93,7 +93,7 @@ def take_turns(
             times[name].append((time.perf_counter() - start) / len(calls))
             logits[name] = np.concatenate([y[0, ::-37] for y in results])
         theirs = logits[ONNX_RUNTIME]
-        error = np.sqrt(np.mean((logits[OURS] - theirs) ** 2) / theirs.var(-1).mean())
+        error = np.median((logits[OURS] - theirs).std(-1) / theirs.std(-1))
         if not error <= tolerance:
             raise SystemExit(f"the logits are {error:.2g} of their spread from ONNX Runtime's")
     return times

@@ -151,9 +151,11 @@ def small_sizes(graph: Graph, start: Mapping[str, int] | None = None) -> dict[st
     for conditions in (nested, graph.conditions):
         sizes = {name: 3 + 2 * i if i else 2 for i, name in enumerate(graph.sizes)}
         sizes |= start or {}
-        for _ in range(8 * len(sizes) + 1):
+        tried: list[dict[str, int]] = []
+        while sizes not in tried and len(tried) <= 8 * len(sizes):
             if not (broken := _broken(conditions, sizes)):
                 return sizes
+            tried.append(sizes)
             repairs = _repairs(broken[0], sizes)
             sizes = min(repairs, key=lambda s: len(_broken(conditions, s)), default=sizes)
     raise InputError(f"cannot make up sizes for {graph.name}, so pin the shapes: {broken[0]}")
