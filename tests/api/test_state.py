@@ -1,7 +1,9 @@
 import copy
+import json
 import pickle
 import re
 import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -16,6 +18,8 @@ from tests.stateful_models import CACHES, decoder, empty_caches, fed_back, recur
 GQA = "GroupQueryAttention"
 KINDS = [GQA, "Attention", "Concat"]
 slow = pytest.mark.slow
+BUILDS = [(GQA, "cpu"), *((kind, "reference") for kind in KINDS)]
+BUILDS += [pytest.param(kind, "cpu", marks=slow) for kind in KINDS[1:]]
 
 
 @cache
@@ -34,8 +38,7 @@ def follow(program, state, calls):
         assert_close(program.run(feed, state=state), expected)
 
 
-@pytest.mark.parametrize("target", ["cpu", "reference"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "target"), BUILDS)
 def test_a_state_gives_what_feeding_the_caches_back_does(kind, target):
     program = compiled(kind, target)
     assert not {*program.inputs, *program.outputs} & {*CACHES, *CACHES.values()}
@@ -52,7 +55,7 @@ def test_the_tokens_after_a_padded_prompt_replace_its_padding(target):
     follow(program, state, calls[1:])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [GQA, *(pytest.param(x, marks=slow) for x in KINDS[1:])])
 def test_a_call_touches_no_cache_but_for_its_own_tokens(kind):
     program, calls = compiled(kind), conversation(kind, [7, 1])
     follow(program, state := program.make_state(1 << 17), calls[:1])
@@ -64,8 +67,7 @@ def test_a_call_touches_no_cache_but_for_its_own_tokens(kind):
     assert len(re.findall(r"if \(call->inputs\[\d\] != call->outputs\[\d\]\)", plan)) == 4
 
 
-@pytest.mark.parametrize("target", ["cpu", "reference"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "target"), BUILDS)
 def test_a_failed_call_leaves_the_state_whole(kind, target):
     program, calls = compiled(kind, target), conversation(kind, [4, 2, 1])
     follow(program, state := program.make_state(7), calls[:1])
@@ -89,6 +91,7 @@ def test_a_state_with_no_capacity_keeps_growing():
     follow(program, program.make_state(), conversation(GQA, [255, 1, 1, 300, 1]))
 
 
+@slow
 def test_programs_and_states_survive_saving_and_copying(tmp_path):
     program, calls = compiled(GQA), conversation(GQA, [5, 1, 1])
     follow(program, state := program.make_state(8), calls[:1])
@@ -154,10 +157,30 @@ def steps(count):
 def test_the_samples_of_run_many_are_calls_in_turn(target):
     program, (feeds, expected) = netkiln.compile(recurrent(), target, state="auto"), steps(8)
     assert_close(program(**feeds[0], state=(state := program.make_state(4))), expected[0]["y"])
+    program, state = pickle.loads(pickle.dumps((program, state)))
     many = {name: np.stack([feed[name] for feed in feeds[1:]]) for name in feeds[0]}
     with pytest.raises(InputError, match="out of range"):
         program.run_many(many | {"pick": many["pick"] + (np.arange(7) == 6)[:, None]}, state=state)
     assert_close(program.run_many(many, state=state)["y"], np.stack([x["y"] for x in expected[1:]]))
+
+
+@slow
+def test_the_commands_take_a_state(tmp_path):
+    def command(*arguments):
+        whole = [sys.executable, "-m", "netkiln", *arguments]
+        return subprocess.run(whole, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
+
+    (feeds, expected), flags = steps(6), ["net.onnx", "--state", "h=hn,past=present"]
+    onnx.save(recurrent(), tmp_path / "net.onnx")
+    np.savez(tmp_path / "one.npz", **feeds[0])
+    np.savez(tmp_path / "all.npz", **{k: np.stack([x[k] for x in feeds]) for k in feeds[0]})
+    command("build", *flags, "one.npz", "--verify", "-o", "built")
+    command("verify", *flags, "all.npz")
+    command("verify", "built")
+    for inputs in ([], ["one.npz"]):
+        assert json.loads(command("bench", "built", *inputs, "--seconds=0", "--json"))["calls"]
+    command("run", "built", "all.npz", "-o", "y.npy")
+    assert_close(np.load(tmp_path / "y.npy"), np.stack([x["y"] for x in expected]))
 
 
 PROGRAM = r"""
