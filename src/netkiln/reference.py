@@ -78,7 +78,8 @@ def evaluate(node: Node, operands: list[Array], sizes: Mapping[str, int]) -> Arr
         with np.errstate(all="ignore"):
             return node.op.bind(sizes).evaluate(*operands)
     except InputError as error:
-        raise type(error)(f"{node.label}: {error}") from None
+        error.args = (f"{node.label}: {error}",)
+        raise
     except MemoryError:
         raise _too_large(node) from None
 

@@ -32,6 +32,11 @@ def is_within_case_tolerance(actual, expected, case):
     """Whether each element is as close as onnx's runner asks. If not, the numerical contract must
     hold: some stored outputs carry their maker's rounding, or ask more than their own graph gives.
     """
+    if expected is None or isinstance(expected, list):
+        assert type(actual) is type(expected)
+        items = zip(actual or (), expected or (), strict=True)
+        return all([is_within_case_tolerance(*pair, case) for pair in items])  # noqa: C419
+    expected = np.asarray(as_array(expected))
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if "float" not in expected.dtype.name:
         np.testing.assert_array_equal(actual, expected)
@@ -52,7 +57,7 @@ def outcome(case, target):
         prepared = backend.prepare(case.model, target=target, **options)
         for inputs, stored in case.data_sets:
             for actual, expected in zip(prepared.run(inputs), stored, strict=True):
-                close &= is_within_case_tolerance(actual, np.asarray(as_array(expected)), case)
+                close &= is_within_case_tolerance(actual, expected, case)
     except UnsupportedError:
         return "refused"
     except Exception as error:

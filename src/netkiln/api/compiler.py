@@ -8,11 +8,11 @@ from typing import Any
 
 from netkiln import frontends
 from netkiln.api.program import Deferred, Program
-from netkiln.driver import targets
+from netkiln.driver import targets, variants
 from netkiln.driver.origin import Origin
 from netkiln.frontends.pins import Pins
 from netkiln.frontends.static import ValueNeededError
-from netkiln.ir import Graph, dims
+from netkiln.ir import Graph
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.quantization.calibration import Quantization
 
@@ -73,6 +73,5 @@ def _compile(
         return Deferred(origin.snapshot(), need)
     if any(pair.kind == "length" for pair in built.manifest.features.state):
         return Program(built)  # A build for a call's own sizes would have a state of another form.
-    is_open = not all(dims.is_static(x.shape) for x in built.manifest.inputs.values())
-    varies = is_open or built.manifest.features.stackable
+    varies = built.graph and variants.may_vary(built.graph)
     return Program(built, origin.snapshot() if varies else None)

@@ -20,6 +20,7 @@ from netkiln.ir.files import as_path
 from netkiln.report import build_page
 from netkiln.runtime import cache, folder, progress
 from netkiln.runtime.build import CALLERS_STREAM, Runner
+from netkiln.runtime.containers import output_types
 from netkiln.runtime.features import FeatureRunner
 from netkiln.runtime.state import State, StateRunner
 from netkiln.verification import samples, vectors
@@ -39,11 +40,12 @@ class Program:
         self.target: str = built.manifest.target
         self.features = built.manifest.features
         self.inputs: Mapping[str, TensorType] = self.features.own_inputs(built.manifest.inputs)
-        self.outputs: Mapping[str, TensorType] = self.features.own_outputs(built.manifest.outputs)
+        tensors = self.features.own_outputs(built.manifest.outputs)
+        self.outputs = output_types(tensors, self.features.containers)
         self.report: dict[str, Any] = built.report
         #: Takes and gives plain tensors, a state's among them: no pictures and no labels.
         self.runner: Runner = built.runner
-        self._plain = variants.runner(origin, built) if origin else self.runner
+        self._plain = variants.runner(origin, built) if origin else built.model_runner
         self._runner = FeatureRunner.around(self._plain, self.features, self.inputs)
 
     @property
@@ -65,6 +67,7 @@ class Program:
     ) -> dict[str, Array]:
         """The outputs by name, for the inputs by name. The arrays belong to the caller.
 
+        A sequence is a list of arrays, and an empty optional is None.
         A cuda build queues its work on `stream`, the number of a CUDA stream, and need not wait.
         A call updates its `state` if it succeeds.
         """

@@ -128,6 +128,8 @@ class Interface:
         self._named |= _STATE_STATUSES if self.pairs else {}
         self._causes = [*self._named.values(), *self.conditions, *failures]
         self.statuses = [*map(str, self._causes)]
+        #: For C programs, which cannot build a variant: each status, with how to pin one.
+        self.status_texts = [f"{x}{_advice(x)}" for x in self._causes]
         self.first_plan_status = len(self.statuses) - len(failures)
         self._index = {size: i for i, size in enumerate(table.names)}
 
@@ -306,6 +308,15 @@ class Interface:
             return f"(({self._magnitude(x.left)}) / {divisor} + 1)"
 
         return " + ".join(" * ".join([f"{abs(k)}.0", *map(atom, m)]) for m, k in dims.terms(dim))
+
+
+def _advice(cause: str | Condition) -> str:
+    if isinstance(cause, Condition) and cause.measured:
+        flags = " ".join(f"--value '{name}=N'" for name in cause.measured)
+        return f". A model that takes another value N can be built for it with {flags}"
+    if cause == _STATUSES["SIZE_OUT_OF_RANGE"] or getattr(cause, "unless_pinned", False):
+        return ". A model that takes these sizes can be built for them with --shape"
+    return ""
 
 
 def _size_note(parameter: str, size: Symbol) -> str:

@@ -11,6 +11,7 @@ from netkiln.hardware import synthesis
 from netkiln.ir import Array, Graph, feeds
 from netkiln.runtime import cache, folder
 from netkiln.runtime.build import Runner
+from netkiln.runtime.containers import ContainerRunner
 from netkiln.runtime.probes import WithoutProbes
 
 
@@ -37,6 +38,8 @@ class Executable:
             else targets.find(self.manifest.target).open(entry.path, self.manifest.recipe)
         )
         self.runner = WithoutProbes(self.probed) if self.manifest.probes else self.probed
+        #: Gives the model's own outputs, sequences and optionals among them.
+        self.model_runner = ContainerRunner.around(self.runner, self.manifest.features.containers)
 
     def run_probed(self, samples: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
         """The outputs and probes for each feed. Hardware streams the samples back to back."""

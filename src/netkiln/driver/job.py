@@ -17,10 +17,9 @@ from netkiln import frontends, passes
 from netkiln.driver import hardware_build, outline, precision, targets
 from netkiln.driver.executable import Executable
 from netkiln.driver.partition import Partition, partition, with_fixed_sizes
-from netkiln.frontends.pins import Pins, sizes_seen
-from netkiln.frontends.static import ValueNeededError
+from netkiln.frontends.pins import Pins
 from netkiln.ir import Graph, Node, walk
-from netkiln.ir.errors import InputError, UnsupportedError
+from netkiln.ir.errors import UnsupportedError
 from netkiln.ir.files import as_path, atomic_write, make_folder
 from netkiln.ir.types import is_integer
 from netkiln.ops import TopK
@@ -142,13 +141,3 @@ def _own_source() -> str:
     paths = sorted(Path(__file__).parent.parent.rglob("*"))
     files = (path for path in paths if "__pycache__" not in path.parts and path.is_file())
     return cache.key(np.__version__, ml_dtypes.__version__, *(path.read_bytes() for path in files))
-
-
-def pins_for(need: ValueNeededError, pins: Pins, feed: Mapping[str, Any]) -> Pins:
-    """`pins`, with what `need` asks for as it is in `feed`."""
-    inputs = need.signature[0]
-    if missing := [name for name in inputs if name not in feed]:
-        raise InputError(f"input {missing[0]!r} is missing")
-    seen = sizes_seen(inputs, {name: np.shape(feed[name]) for name in inputs})
-    values = {**pins.values, **{name: feed[name] for name in need.inputs}}
-    return Pins(pins.shapes, values, {**pins.sizes, **{name: seen[name] for name in need.sizes}})

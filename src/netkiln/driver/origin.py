@@ -21,12 +21,16 @@ from netkiln import frontends
 from netkiln.driver.executable import Executable
 from netkiln.driver.job import Job
 from netkiln.frontends.pins import Pins
-from netkiln.ir import Graph, dims
+from netkiln.ir import Graph
 from netkiln.ir.conditions import Condition
 from netkiln.ir.errors import ModelError, SizeError
 from netkiln.runtime import cache, folder
 
 SETTINGS = "origin/settings.json"
+LACKS_WEIGHTS = (
+    "this call needs a build of its own, and the saved build lacks the weights for one. Compile "
+    "the model itself, or build it with the inputs' shapes pinned by `shapes=` or --shape"
+)
 
 
 @dataclass(frozen=True)
@@ -41,17 +45,25 @@ class Origin:
     stamp: tuple[int, int] | None = None
     entry: cache.Entry | None = None
 
-    def build(self, pins: Pins) -> Executable:
+    def read(self, pins: Pins) -> tuple[Job, bool]:
+        """The job for `pins`, and whether the model has all the weights that it needs."""
         self._refuse_change()
         if self.entry is None or frontends.is_coreml(self.model):
-            job = Job.of(self.model, self.target, pins, self.options)
-        else:
-            from netkiln.frontends.onnx import stripping
+            return Job.of(self.model, self.target, pins, self.options), True
 
-            model = stripping.load(self.model)
-            job = Job.of(model, self.target, pins, self.options)
-            if stripping.lacks_weights(model, job.graph):
-                raise SizeError("these sizes need weights that the saved build does not hold")
+        from netkiln.frontends.onnx import stripping
+
+        model = stripping.load(self.model)
+        job = Job.of(model, self.target, pins, self.options)
+        return job, not stripping.lacks_weights(model, job.graph)
+
+    def build(self, pins: Pins) -> Executable:
+        job, has_weights = self.read(pins)
+        if not has_weights:
+            raise SizeError(LACKS_WEIGHTS)
+        return self.finish(job)
+
+    def finish(self, job: Job) -> Executable:
         return job.build(job.stages() if self.dump_stages is None else job.dumped(self.dump_stages))
 
     def snapshot(self) -> Origin:
@@ -72,7 +84,7 @@ class Origin:
     def files(self, graph: Graph | None) -> dict[str, bytes]:
         """What a build of `graph` must carry. With no graph yet, that is the whole model."""
         self._refuse_change()
-        if graph and (graph.features.stackable or any(map(_pinning_lifts, graph.conditions))):
+        if graph and (graph.features.stackable or _may_need_any_weight(graph)):
             graph = None
         if not frontends.is_coreml(self.model):
             from netkiln.frontends.onnx import stripping
@@ -98,10 +110,14 @@ class Origin:
             return Origin(model, found["target"], found["options"], pins, entry=entry)
 
 
+def _may_need_any_weight(graph: Graph) -> bool:
+    inner = (x for body in graph.nested() for x in body.conditions if x.measured)
+    return any(map(_pinning_lifts, (*graph.conditions, *inner)))
+
+
 def _pinning_lifts(condition: Condition) -> bool:
     """`min(512, n)` must equal `n` to broadcast, but no small `n` would gain from being pinned."""
-    names = [symbol.name for symbol in dims.symbols(condition.left, condition.right)]
-    small = (condition.bind({name: size}) for name in names for size in (1, 2, 3))
+    small = (condition.bind({name: size}) for name in condition.size_names for size in (1, 2, 3))
     return condition.unless_pinned and not (condition.exact and all(x.proven for x in small))
 
 

@@ -1,109 +1,320 @@
-"""Models that one build cannot serve: a build for each value or shape that makes a difference.
+"""Models that one build cannot serve: a build for each kind of call that makes a difference.
 
-An input's value may decide a shape. An open size may turn out to be 0, or to be 1 and broadcast.
-Either way the model is read again with those pinned, and the result is kept.
+A call may decide a rank or a sequence's length, or replace a weight. An input's value may decide a
+shape. A size, open or measured, may turn out to be 0, or to be 1 and broadcast. Either way the
+model is read again with those pinned, and the result is kept.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from netkiln import reference
 from netkiln.driver.executable import Executable
-from netkiln.driver.origin import Origin
-from netkiln.frontends.pins import sizes_seen
+from netkiln.driver.job import Job
+from netkiln.driver.origin import LACKS_WEIGHTS, Origin
+from netkiln.frontends.pins import Pins, sizes_seen
 from netkiln.frontends.static import ValueNeededError
-from netkiln.ir import Array, DType, feeds
-from netkiln.ir.errors import ModelError, SizeError
+from netkiln.ir import Array, DType, Graph, TensorType, feeds
+from netkiln.ir.conditions import MEASURED
+from netkiln.ir.errors import InputError, ModelError, SizeError
+from netkiln.ir.features import Features
+from netkiln.ir.types import ValueType
 from netkiln.runtime.build import Runner
+from netkiln.runtime.containers import item_name, sequence_name
 from netkiln.runtime.features import FeatureRunner
 
 _BUILDS_KEPT = 64
+#: How many of the builds for measured sizes a call tries, before the reference measures them.
+_BUILDS_TRIED = 8
 
-_Values: TypeAlias = tuple[tuple[str, DType, tuple[int, ...], bytes], ...]
+_Arrays: TypeAlias = Mapping[str, Array]
 _Sizes: TypeAlias = tuple[tuple[str, int], ...]
+_T = TypeVar("_T")
+
+
+def may_vary(graph: Graph) -> bool:
+    """Whether a call that the model takes might need another build than that of `graph`."""
+    measured = (x.measured for body in graph.nested() for x in body.conditions)
+    features = graph.features
+    return bool(graph.sizes or features.stackable or features.overridable or any(measured))
 
 
 def runner(origin: Origin, usual: Executable) -> Runner:
     return (Stacked if usual.manifest.features.stackable else Variants)(origin, usual)
 
 
-def _pinned(origin: Origin, values: _Values, sizes: _Sizes) -> Executable | ValueNeededError:
-    arrays = {k: np.frombuffer(data, dtype).reshape(shape) for k, dtype, shape, data in values}
-    pins = replace(origin.pins, values={**origin.pins.values, **arrays}, sizes=dict(sizes))
+def job_for(origin: Origin, feed: Mapping[str, Any]) -> tuple[Job, Mapping[str, Any]]:
+    """The job of the least pinned build that takes `feed`, and the feed as that build takes it."""
+    first = _Variant(origin, origin.pins)
+
+    def tried(variant: _Variant, arrays: _Arrays) -> tuple[Job, Mapping[str, Any]]:
+        variant.check(arrays)
+        if any(body.measures for body in variant.graph.nested()):
+            reference.run(variant.graph, variant.own(arrays))
+        return variant.job, variant.own(arrays)
+
     try:
-        return origin.build(pins)
-    except ValueNeededError as need:
-        return need.with_traceback(None)
+        return _Search(origin, first).attempt(feed, tried)
+    except InputError:
+        if first.need:
+            raise
+        return first.job, feed  # It may hold several samples.
+
+
+@dataclass(frozen=True)
+class _Key:
+    """What a variant pins, beyond what the user did."""
+
+    ranks: _Sizes = ()
+    empty_optionals: tuple[str, ...] = ()
+    empty_sequences: tuple[str, ...] = ()
+    untied: bool = False
+    values: tuple[tuple[str, DType, tuple[int, ...], bytes], ...] = ()
+    sizes: _Sizes = ()
+
+    def added_to(self, pins: Pins) -> Pins:
+        values: dict[str, Any] = dict(pins.values)
+        values |= dict.fromkeys(self.empty_optionals) | dict.fromkeys(self.empty_sequences, ())
+        values |= {k: np.frombuffer(x, dtype).reshape(shape) for k, dtype, shape, x in self.values}
+        return Pins(
+            pins.shapes, values, {**pins.sizes, **dict(self.sizes)}, self.ranks, self.untied
+        )
+
+
+class _Variant:
+    """The model with some pins. It is read when it is asked about, and built when it is run."""
+
+    def __init__(
+        self, origin: Origin, pins: Pins, known: Executable | ValueNeededError | None = None
+    ) -> None:
+        self._origin, self._pins = origin, pins
+        self.built = known if isinstance(known, Executable) else None
+        self._need = known if isinstance(known, ValueNeededError) else None
+        #: The measured sizes of the latest calls that it could not take.
+        self.exceptions: deque[_Sizes] = deque(maxlen=_BUILDS_TRIED)
+
+    @cached_property
+    def _read(self) -> tuple[Job, bool]:
+        return self._origin.read(self._pins)
+
+    @property
+    def need(self) -> ValueNeededError | None:
+        """What must be pinned besides, before there is a graph."""
+        if not (self.built or self._need):
+            try:
+                _ = self._read
+            except ValueNeededError as need:
+                self._need = need.with_traceback(None)
+        return self._need
+
+    @property
+    def job(self) -> Job:
+        job, has_weights = self._read
+        if not has_weights:
+            raise SizeError(LACKS_WEIGHTS)
+        return job
+
+    @property
+    def graph(self) -> Graph:
+        return (self.built and self.built.graph) or self.job.graph
+
+    @cached_property
+    def signature(self) -> tuple[Mapping[str, TensorType], Features]:
+        if self.built:
+            return self.built.manifest.inputs, self.built.manifest.features
+        if need := self.need:
+            return need.signature[0], need.features
+        return self._read[0].graph.input_types, self._read[0].graph.features
+
+    def own(self, arrays: _Arrays) -> dict[str, Array]:
+        """Those of a call's arrays that it has not turned into constants."""
+        return {name: arrays[name] for name in self.signature[0]}
+
+    def check(self, arrays: _Arrays) -> None:
+        """Refuse the call's shapes, if they can be refused with nothing built or run."""
+        _, sizes = feeds.check_feed(self.signature[0], self.own(arrays))
+        feeds.check_sizes(self.graph.conditions, sizes)
+
+    def measured(self, arrays: _Arrays) -> _Sizes:
+        """The measured sizes that are in the call's way, as the reference finds them."""
+        self.check(arrays)
+        try:
+            reference.run(self.graph, self.own(arrays))
+        except SizeError as error:
+            found = [x for x in error.sizes if x[0].startswith(MEASURED)]
+            found = [x for x in found if x[0] not in self._pins.sizes]
+            return tuple([x for x in found if x[1] <= 1] or found)
+        return ()
+
+    def executable(self, arrays: _Arrays) -> Executable:
+        if not self.built:
+            self.check(arrays)
+            self.built = self._origin.finish(self.job)
+        return self.built
+
+
+class _Search:
+    """Finds, for each call, the least pinned variant that takes it."""
+
+    def __init__(self, origin: Origin, first: _Variant) -> None:
+        def make(key: _Key) -> _Variant:
+            return first if key == _Key() else _Variant(origin, key.added_to(origin.pins))
+
+        self._first, self._variant = first, lru_cache(_BUILDS_KEPT)(make)
+
+    def attempt(
+        self,
+        feed: Mapping[str, Any],
+        action: Callable[[_Variant, _Arrays], _T],
+        refusal: SizeError | None = None,
+    ) -> _T:
+        """What `action` gives for the first variant that does not refuse the call's sizes.
+
+        `refusal` is that of the usual build, which stands unless another takes `feed`.
+        """
+        key, given = _taken_apart(feed, *self._first.signature)
+        errors = [refusal] if refusal else []
+        try:
+            inputs = self._variant(key).signature[0]
+            arrays = feeds.convert_all(inputs, given)
+            shapes = {name: x.shape for name, x in arrays.items()}
+            try:
+                seen = sizes_seen(inputs, shapes)
+            except SizeError as error:
+                errors.append(error)
+                key = replace(key, untied=True)
+                seen = sizes_seen(self._variant(key).signature[0], shapes)
+        except ModelError as error:
+            raise _unsuited(error) from None
+        small = {name: size for name, size in seen.items() if size <= 1}
+        for sizes in dict.fromkeys(tuple(some.items()) for some in ({}, small, seen)):
+            try:
+                return self._pinned(replace(key, sizes=sizes), arrays, seen, action, refusal)
+            except (SizeError, ModelError) as error:
+                errors.append(error if isinstance(error, SizeError) else _unsuited(error))
+        if any(str(error) == LACKS_WEIGHTS for error in errors[1:]) and key.untied:
+            raise SizeError(f"{errors[0]}; {LACKS_WEIGHTS}")
+        raise errors[0]
+
+    def _pinned(
+        self,
+        key: _Key,
+        arrays: _Arrays,
+        seen: Mapping[str, int],
+        action: Callable[[_Variant, _Arrays], _T],
+        refusal: SizeError | None = None,
+        may_measure: bool = True,
+    ) -> _T:
+        """Like `attempt`, but it pins only what the model asks for, and sizes that it measures."""
+        while need := (variant := self._variant(key)).need:
+            pinned = ((name, arrays[name]) for name in need.inputs)
+            values = tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in pinned)
+            sizes = tuple((name, seen[name]) for name in need.sizes)
+            key = replace(key, values=key.values + values, sizes=key.sizes + sizes)
+        try:
+            if refusal and variant is self._first:
+                raise refusal
+            return action(variant, arrays)
+        except SizeError as error:
+            if not any(kind in str(error) for kind in MEASURED):
+                raise
+            refusal = error
+        for sizes in tuple(variant.exceptions):
+            with suppress(SizeError):
+                wider = replace(key, sizes=key.sizes + sizes)
+                return self._pinned(wider, arrays, seen, action, may_measure=False)
+        if not may_measure or not (sizes := variant.measured(arrays)):
+            raise refusal
+        result = self._pinned(replace(key, sizes=key.sizes + sizes), arrays, seen, action)
+        if sizes not in variant.exceptions:
+            variant.exceptions.appendleft(sizes)
+        return result
+
+
+def _unsuited(error: ModelError) -> SizeError:
+    return SizeError(f"the model cannot take these inputs: {error}")
+
+
+def _taken_apart(
+    feed: Mapping[str, Any], inputs: Mapping[str, TensorType], features: Features
+) -> tuple[_Key, Mapping[str, Any]]:
+    """What `feed` decides that the model's declarations do not, and the tensors in it."""
+    if not isinstance(feed, Mapping):
+        feeds.check_names(inputs, feed)
+    tensors, optionals, sequences = dict(feed), [], []
+    ranked = [name for name in features.overridable if name in feed]
+    for name, wanted in inputs.items():
+        if not isinstance(wanted, ValueType):
+            continue
+        items = [key for key in feed if key != name == sequence_name(str(key))]
+        if "sequence" in wanted.containers and items:
+            ranked += items
+        elif "optional" in wanted.containers and feed.get(name) is None:
+            optionals.append(name)
+            tensors.pop(name, None)
+        elif name not in feed:
+            feeds.check_names({name: wanted}, {})
+        elif "sequence" not in wanted.containers:
+            ranked.append(name)
+        elif isinstance(given := tensors.pop(name), list | tuple):
+            tensors |= (named := {item_name(name, i): x for i, x in enumerate(given)})
+            ranked += named
+            sequences += [name] * (not given)
+        else:
+            kind = type(given).__name__
+            raise InputError(f"input {name!r} is a sequence, so it takes a list, not {kind}")
+    ranks = tuple((name, feeds.as_array(name, tensors[name]).ndim) for name in ranked)
+    return _Key(ranks, tuple(optionals), tuple(sequences)), tensors
 
 
 class Variants:
     """A `Runner` that finds, for each call, the least pinned build that takes it."""
 
     def __init__(self, origin: Origin, first: Executable | ValueNeededError) -> None:
-        self._built = lru_cache(_BUILDS_KEPT)(partial(_pinned, origin))
-        self._inputs = (
-            first.manifest.inputs if isinstance(first, Executable) else first.signature[0]
-        )
-        self._usual = first.runner if isinstance(first, Executable) else None
-        self._need = None if isinstance(first, Executable) else first
+        self._first = _Variant(origin, origin.pins, first)
+        self._search = _Search(origin, self._first)
+        self._usual = first.model_runner if isinstance(first, Executable) else None
+        self._overridable = frozenset(self._first.signature[1].overridable)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        if not self._usual:
-            return self._run_pinned(feed, None)
+        if not self._usual or (self._overridable and self._overrides(feed)):
+            return self._search.attempt(feed, self._run)
         try:
             return self._usual.run(feed)
         except SizeError as refusal:
-            return self._run_pinned(feed, refusal)
+            return self._search.attempt(feed, self._run, refusal)
 
     def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        if self._usual:
+        if self._usual and not self._overrides(feed):
             with suppress(SizeError):
                 return self._usual.run_many(feed)
-        feeds.check_names(self._inputs, feed)
+        if not isinstance(feed, Mapping):
+            feeds.check_names(self._first.signature[0], feed)
         return feeds.run_each(self.run, feed)
 
     def profile(self, feed: Mapping[str, Any]) -> list[float]:
-        if self._need:
-            raise self._need.unmet()
+        if need := self._first.need:
+            raise need.unmet()
         assert self._usual is not None
         return self._usual.profile(feed)
 
-    def _run_pinned(self, feed: Mapping[str, Any], first: SizeError | None) -> dict[str, Array]:
-        """`first` is the usual build's refusal, which stands unless another build takes `feed`."""
-        arrays = feeds.convert_all(self._inputs, feed)
-        seen = sizes_seen(self._inputs, {name: x.shape for name, x in arrays.items()})
-        small = {name: size for name, size in seen.items() if size <= 1}
-        for sizes in dict.fromkeys(tuple(some.items()) for some in ({}, small, seen)):
-            if self._usual and not sizes:
-                continue
-            try:
-                built = self._find(arrays, sizes, seen)
-                found, inputs = built.runner, built.manifest.inputs
-                if not self._usual:  # Only a build knows a classifier's labels.
-                    found = FeatureRunner.around(found, built.manifest.features, inputs)
-                return found.run({name: arrays[name] for name in inputs})
-            except SizeError as error:
-                first = first or error
-            except ModelError as error:
-                first = first or SizeError(f"the model cannot take these inputs: {error}")
-        assert first is not None
-        raise first
+    def _overrides(self, feed: Mapping[str, Any]) -> bool:
+        return isinstance(feed, Mapping) and not self._overridable.isdisjoint(feed)
 
-    def _find(self, arrays: Mapping[str, Array], sizes: _Sizes, seen: dict[str, int]) -> Executable:
-        values: _Values = ()
-        found = self._built(values, sizes)
-        while isinstance(found, ValueNeededError):
-            pinned = ((name, arrays[name]) for name in found.inputs)
-            values += tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in pinned)
-            sizes += tuple((name, seen[name]) for name in found.sizes)
-            found = self._built(values, sizes)
-        return found
+    def _run(self, variant: _Variant, arrays: _Arrays) -> dict[str, Array]:
+        built = variant.executable(arrays)
+        found, manifest = built.model_runner, built.manifest
+        if not self._usual:  # Only a build knows a classifier's labels.
+            found = FeatureRunner.around(found, manifest.features, manifest.inputs)
+        return found.run(variant.own(arrays))
 
 
 class Stacked:

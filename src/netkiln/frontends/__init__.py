@@ -49,7 +49,7 @@ def read_pinned(model: Model, pins: Pins, limits: object = None) -> Graph:
 
 def _read(model: Model, pins: Pins) -> Graph:
     shapes = pins.shapes
-    if pins.values and isinstance(model, Graph):
+    if (pins.values or pins.measured) and isinstance(model, Graph):
         raise OptionError("only the inputs of an ONNX or Core ML model can be given values")
     if isinstance(model, Graph):
         sizes = pinned_sizes(model.input_types, shapes) | dict(pins.sizes)

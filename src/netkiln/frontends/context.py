@@ -1,5 +1,6 @@
 """What an importer keeps while it builds a graph, for the operators that need more than nodes."""
 
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,8 +25,8 @@ from netkiln.ir import (
     limits,
     walk,
 )
-from netkiln.ir.conditions import Condition
-from netkiln.ir.errors import ModelError, UnsupportedError
+from netkiln.ir.conditions import BRANCH, COUNT, MEASURED, Condition
+from netkiln.ir.errors import InputError, ModelError, UnsupportedError
 from netkiln.ir.features import PLAIN, Features
 from netkiln.ir.types import INT64, is_float
 from netkiln.ops import Cast, Concat, Input, Map, Reshape, build
@@ -36,12 +37,14 @@ _MAX_PINNED = 64
 _MAX_DEPTH = 16
 #: A size whose expression has more atoms is measured, or each layer could double it.
 _MAX_ATOMS = 64
+_ONE_VALUE = "this build serves one value of a size that the data decides"
 
 
 class Context:
     """Folds nodes as they come, and gathers the sizes that are measured and their conditions."""
 
-    def __init__(self, inputs: Mapping[str, Node]) -> None:
+    def __init__(self, inputs: Mapping[str, Node], pinned: Mapping[str, int]) -> None:
+        """`pinned` has the values that measured sizes are taken to have."""
         self._rewriter = Rewriter((*fold.RULES, levels.cast_to_levels))
         for name, x in inputs.items():
             limits.admit(f"input {name!r}", x.type)
@@ -52,6 +55,9 @@ class Context:
         self.source = Source("", "")
         #: Whether the graph holds only for some of the sizes that the model takes.
         self.has_assumed = False
+        #: For each measured size that a rank was guessed from, the value that gives the other rank.
+        self.other_guesses: dict[str, int] = {}
+        self._pinned, self._measure_names = pinned, dict[str, None]()
         self._blocks = [Block()]
         self._extents: set[Dim] = set()
         self._numbers, self._streams = count(), count()
@@ -59,6 +65,9 @@ class Context:
 
     def graph(self, outputs: Mapping[str, Node], name: str, features: Features = PLAIN) -> Graph:
         (main,) = self._blocks
+        for size in self._pinned.keys() - self._measure_names:
+            known = ", ".join(self._measure_names) or "none"
+            raise InputError(f"{name} has no size {size}; those that its data decides: {known}")
         return Graph(self.inputs, outputs, main.conditions, name, features, main.measures)
 
     def settle(self, x: Node, name: str = "") -> Node:
@@ -104,12 +113,40 @@ class Context:
             return size
         return self._measured(x, bound)
 
-    def _measured(self, x: Node, bound: Dim | None) -> Expr:
+    def _measured(self, x: Node, bound: Dim | None, kind: str = COUNT) -> Dim:
         earlier = (m for block in self._blocks for m in block.measures if m.node is x)
         if (measure := next(earlier, None)) is None:
-            measure = Measure(f"#count{next(self._numbers)}", x, bound)
+            # It goes by its node, so that pinning one size does not rename the others.
+            stem = kind + re.sub(r"\W+", "_", self.source.name, flags=re.ASCII).strip("_")
+            names = (f"{stem}_{n}" if n > 1 else stem for n in count(1))
+            measure = Measure(next(n for n in names if n not in self._measure_names), x, bound)
+            self._measure_names[measure.name] = None
             self._blocks[-1].measures.append(measure)
-        return measure.size
+            if (value := self._pinned.get(measure.name)) is not None:
+                self.require(Condition(measure.size, value, True, _ONE_VALUE, unless_pinned=True))
+        return self._pinned.get(measure.name, measure.size)
+
+    def guess(self, test: Node, reason: str) -> bool | None:
+        """What this build takes a bool scalar to be that the data decides. Each call checks it.
+
+        There is no guess for a test of settings or of open sizes, nor within a loop's trial.
+        """
+        need = static.needs(test)
+        inner = [static.needs(m.node) for block in self._blocks[1:] for m in block.measures]
+        names = [name for x in (need, *inner) for name in (*x.inputs, *x.sizes)]
+        if any(name.startswith("#") and not name.startswith(MEASURED) for name in names):
+            return None
+        if self.is_setting(test) or not (need.inputs or set(need.sizes) - self._sizes):
+            return None
+        size = self._measured(self.settle(build.cast(test, INT64)), 1, BRANCH)
+        if isinstance(size, int):
+            return bool(size)
+        # Two sizes are seldom equal, so the usual build takes them to differ.
+        equality = size_condition(test, True, reason)
+        truth = not (equality and equality.exact)
+        self.other_guesses[str(size)] = int(not truth)
+        self.require(Condition(size, int(truth), True, reason, unless_pinned=True))
+        return truth
 
     def within_capacity(self, x: Node, axis: int) -> Node:
         """`x`, whose size on one axis the caller's capacity must hold."""

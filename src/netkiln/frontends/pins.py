@@ -6,9 +6,11 @@ Pickles name `Pins` by this module's path.
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, TypeAlias
 
 from netkiln.ir import Node, TensorType, dims
+from netkiln.ir.conditions import MEASURED
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import convert, match_shapes
 from netkiln.ops import build
@@ -21,15 +23,34 @@ EVERY_INPUT = ""
 
 @dataclass(frozen=True)
 class Pins:
-    """Inputs' shapes, inputs that become constants, and single open sizes."""
+    """Inputs' shapes, inputs that become constants, and single sizes, open or measured.
+
+    `ranks` are those of inputs whose sizes stay open. If `untied`, axes that have one name in the
+    model need not have one size.
+    """
 
     shapes: Shapes = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
+    ranks: Sequence[tuple[str, int]] = ()
+    untied: bool = False
 
     @staticmethod
     def of(shapes: Shapes | None, values: Mapping[str, Any] | None) -> "Pins":
-        return Pins({} if shapes is None else shapes, {} if values is None else values)
+        """Among the user's `values` may be sizes that the data decides."""
+        if not isinstance(values := {} if values is None else values, Mapping):
+            raise InputError(f"values must map input names to arrays, not be {values!r}")
+        sizes = {name: n for name, n in values.items() if str(name).startswith(MEASURED)}
+        for name, n in sizes.items():
+            if not isinstance(n, Integral) or int(n) < 0:
+                raise InputError(f"{name} is a size, so it cannot be {n!r}")
+        inputs = {name: x for name, x in values.items() if name not in sizes}
+        return Pins({} if shapes is None else shapes, inputs, {k: int(n) for k, n in sizes.items()})
+
+    @property
+    def measured(self) -> dict[str, int]:
+        """The sizes that the data decides, and that each call must then find as they are here."""
+        return {name: n for name, n in self.sizes.items() if name.startswith(MEASURED)}
 
 
 def check_shapes(names: Collection[str], shapes: Shapes) -> dict[str, tuple[int, ...]]:
@@ -60,8 +81,6 @@ def pinned_values(
     inputs: Mapping[str, TensorType], pins: Pins
 ) -> tuple[dict[str, Node], dict[str, Node]]:
     """The inputs that remain, with their sizes pinned, and the constants that the rest become."""
-    if not isinstance(pins.values, Mapping):
-        raise InputError(f"values must map input names to arrays, not be {pins.values!r}")
     for name in pins.values.keys() - inputs.keys():
         known = ", ".join(map(repr, inputs)) or "none"
         raise InputError(f"a value is given for {name!r}, but the model's inputs are: {known}")

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 from netkiln.ir import dims
 from netkiln.ir.dims import Dim
 
+#: How the name of a size that the data decides begins: it counts something, or picks a branch.
+COUNT, BRANCH = MEASURED = "#count_", "#branch_"
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -31,6 +34,15 @@ class Condition:
     def refuted(self) -> bool:
         too_small = self.exact and dims.at_most(self.left + 1, self.right)
         return too_small or dims.at_most(self.right + 1, self.left)
+
+    @property
+    def size_names(self) -> list[str]:
+        return sorted({symbol.name for symbol in dims.symbols(self.left, self.right)})
+
+    @property
+    def measured(self) -> list[str]:
+        """Those of its sizes that the data decides."""
+        return [name for name in self.size_names if name.startswith(MEASURED)]
 
     def bind(self, sizes: Mapping[str, Dim]) -> Condition:
         left, right = dims.substitute(self.left, sizes), dims.substitute(self.right, sizes)

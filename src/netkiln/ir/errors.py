@@ -22,7 +22,10 @@ class InputError(Error):
 
 
 class SizeError(InputError):
-    """The open sizes do not suit this build of a model, though they may suit the model."""
+    """The sizes do not suit this build of a model, though they may suit the model."""
+
+    #: The sizes that fail a condition, with their values, where those are known.
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 class OptionError(Error):

@@ -61,6 +61,19 @@ class StatePair:
 
 
 @dataclass(frozen=True)
+class Container:
+    """How the outputs `tensors` hold a sequence, or an optional that is empty.
+
+    They are its "items"; or its items are the "rows" of one; or they are "pieces" of the first
+    along `axis`, as wide as the second says; or there is "nothing", and the one tensor is empty.
+    """
+
+    kind: Literal["items", "rows", "pieces", "nothing"]
+    tensors: tuple[str, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True)
 class Features:
     """Graphs and targets compute on plain tensors. These say how callers' values become them.
 
@@ -68,7 +81,8 @@ class Features:
     the file stores weights in fewer than 32 bits, and so only approximates its original. The
     `stackable` inputs may come with sequence and batch axes before their own. An input or output
     in `vocabularies` stands for strings: it holds their positions there, or -1 for any other.
-    The tensors of the `state` come after the caller's own.
+    The tensors of the `state` come after the caller's own. A call may replace the `overridable`
+    weights, and `containers` are the outputs that are not tensors.
     """
 
     pictures: Mapping[str, Picture] = field(default_factory=dict)
@@ -79,6 +93,8 @@ class Features:
     stackable: tuple[str, ...] = ()
     vocabularies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     state: tuple[StatePair, ...] = ()
+    overridable: tuple[str, ...] = ()
+    containers: Mapping[str, Container] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != PLAIN
@@ -91,6 +107,10 @@ class Features:
     def own_outputs(self, outputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
         hidden = {pair.output for pair in self.state}
         return {name: y for name, y in outputs.items() if name not in hidden}
+
+    def __setstate__(self, fields: Mapping[str, Any]) -> None:
+        """An earlier release pickled fewer fields."""
+        vars(self).update(vars(PLAIN) | dict(fields))
 
     def encode(self) -> dict[str, Any]:
         return asdict(self)
@@ -112,6 +132,11 @@ class Features:
             tuple(fields.get("stackable", ())),
             {k: tuple(words) for k, words in fields.get("vocabularies", {}).items()},
             tuple(StatePair(**pair) for pair in fields.get("state", ())),
+            tuple(fields.get("overridable", ())),
+            {
+                k: Container(c["kind"], tuple(c["tensors"]), c["axis"])
+                for k, c in fields.get("containers", {}).items()
+            },
         )
 
 

@@ -62,7 +62,7 @@ def match_shapes(
                 raise SizeError(f"{problem()}, where {symbol} is {limits}")
             if sizes.setdefault(symbol.name, given) != given:
                 first = f"{setter[symbol.name]!r} has {symbol} = {sizes[symbol.name]}"
-                raise InputError(f"{problem()}, and {first}")
+                raise SizeError(f"{problem()}, and {first}")
             setter.setdefault(symbol.name, name)
     return sizes
 
@@ -87,7 +87,10 @@ def _layout_hint(shape: tuple[int, ...], wanted: Shape) -> str:
 def check_sizes(conditions: Iterable[Condition], sizes: Mapping[str, int]) -> None:
     for condition in conditions:
         if condition.bind(sizes).refuted:
-            raise SizeError(f"{condition}, but {describe_sizes(sizes)}")
+            named = {name: size for name, size in sizes.items() if name in condition.size_names}
+            error = SizeError(f"{condition}, but {describe_sizes(named)}")
+            error.sizes = tuple(named.items())
+            raise error
 
 
 def describe_sizes(sizes: Mapping[str, int]) -> str:
@@ -153,6 +156,8 @@ def run_each(
 def stack(samples: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
     """Each name's arrays along a new leading axis."""
     for name, first in samples[0].items():
+        if any(isinstance(sample[name], list | None) for sample in samples):
+            raise InputError(f"output {name!r} is not a tensor, so run each sample alone")
         if any(sample[name].shape != first.shape for sample in samples):
             raise InputError(f"the shape of {name!r} differs among the samples; run each alone")
     return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}

@@ -107,3 +107,23 @@ class TensorType:
     def __repr__(self) -> str:
         narrowed = self.range is not None and self.range != Range.of_type(self.dtype)
         return f"{self.dtype.name}{list(self.shape)}" + (f"{{{self.range}}}" if narrowed else "")
+
+
+@dataclass(frozen=True, init=False)
+class ValueType(TensorType):
+    """A model's input or output that is not one tensor of a known rank.
+
+    `containers` are "optional" and "sequence", outermost first. The rest describes its tensors.
+    """
+
+    containers: tuple[str, ...]
+    has_rank: bool
+
+    def __init__(self, dtype: Any, shape: Shape | None, containers: tuple[str, ...] = ()) -> None:
+        super().__init__(dtype, shape or ())
+        object.__setattr__(self, "containers", containers)
+        object.__setattr__(self, "has_rank", shape is not None)
+
+    def __repr__(self) -> str:
+        tensor = self.dtype.name + (str(list(self.shape)) if self.has_rank else "[...]")
+        return " of ".join([*self.containers, tensor])

@@ -118,5 +118,5 @@ def _with_top_k(graph: Graph, count: Any) -> Graph:
     outputs = {name: replace(best, name=name, sources=(Source("top_k", "option"),))}
     outputs |= {pair.output: graph.outputs[pair.output] for pair in graph.features.state}
     labels_only = classifier and replace(classifier, label="", probabilities="")
-    features = replace(graph.features, classifier=labels_only)
+    features = replace(graph.features, classifier=labels_only, containers={})
     return Graph(graph.inputs, outputs, graph.conditions, graph.name, features, graph.measures)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from netkiln import reference
-from netkiln.driver import precision, targets
-from netkiln.driver.job import Job, pins_for
+from netkiln.driver import precision, targets, variants
+from netkiln.driver.job import Job
+from netkiln.driver.origin import Origin
 from netkiln.driver.partition import partition
 from netkiln.frontends.pins import Pins
-from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import as_array, check_names, unstack
@@ -48,7 +48,11 @@ def verify(
     rounding ties. `feed` is as for `run` or for `run_many`. `expected` holds what outputs, or any
     tensors named in the model, must be for it. The options are `compile`'s.
     """
-    job, feed = _job(model, target, Pins.of(shapes, values), options, feed)
+    pins = Pins.of(shapes, values)
+    if feed is None or isinstance(model, Graph):
+        job = Job.of(model, target, pins, options)
+    else:
+        job, feed = variants.job_for(Origin(model, target, options, pins), feed)
     if expected is not None and feed is None:
         raise InputError("expected values need the inputs that they come from")
     source, final = probes.added(job.graph), job.checked_graph()
@@ -146,20 +150,6 @@ def _target_row(
     ill_conditioned = not wrong and (row.ill_conditioned or before.ill_conditioned)
     error = as_read.error(outputs) if oracle.is_final else row.error
     return Row(stage, error, wrong, effect, ill_conditioned)
-
-
-def _job(
-    model: Any, target: str, pins: Pins, options: Mapping[str, Any], feed: Mapping[str, Any] | None
-) -> tuple[Job, Mapping[str, Any] | None]:
-    """What the model needs pinned is pinned as in `feed`, which then goes without it."""
-    while True:
-        try:
-            return Job.of(model, target, pins, options), feed
-        except ValueNeededError as need:
-            if feed is None:
-                raise
-            pins = pins_for(need, pins, feed)
-            feed = {name: x for name, x in feed.items() if name not in need.inputs}
 
 
 def _feeds(graph: Graph, feed: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:

@@ -11,8 +11,10 @@ from netkiln.ir.errors import ModelError, UnsupportedError
 
 
 class Context(context.Context):
-    def __init__(self, inputs: Mapping[str, Node], name: str, weights: Weights) -> None:
-        super().__init__(inputs)
+    def __init__(
+        self, inputs: Mapping[str, Node], pinned: Mapping[str, int], name: str, weights: Weights
+    ) -> None:
+        super().__init__(inputs, pinned)
         self.name, self.weights = name, weights
         self.labels: tuple[str, ...] | tuple[int, ...] = ()
         #: Whether any weight was stored in fewer than 32 bits.

@@ -38,7 +38,7 @@ def import_model(spec: Message, name: str, weights: Weights, pins: Pins) -> Grap
     legacy = {x.name for part in parts if _is_rank5(part) for x in part.description.input}
     types = _types(declared, check_shapes(declared, pins.shapes), legacy)
     inputs, fixed = pinned_values(types, pins)
-    context = Context(inputs, name, weights)
+    context = Context(inputs, pins.measured, name, weights)
     values = context.inputs | {key: context.settle(x) for key, x in fixed.items()}
     limits = [c for key, x in declared.items() for c in x.conditions(values[key].shape)]
     if broken := [c for c in limits if c.refuted]:

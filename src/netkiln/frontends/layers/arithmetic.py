@@ -1,12 +1,13 @@
 """Arithmetic that takes more than one primitive."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 
 from netkiln.ir import Dim, DType, Node, dims
-from netkiln.ir.types import FLOAT32, is_float, is_half
-from netkiln.ops import Constant, MatMul, Mean, build
+from netkiln.ir.types import FLOAT32, INT64, is_float, is_half
+from netkiln.ops import Constant, Gather, MatMul, Mean, build
 from netkiln.ops.build import apply, cast, div, mul
 from netkiln.ops.elementwise import Demote
 from netkiln.ops.shapes import expect
@@ -31,13 +32,23 @@ def floating(x: Node) -> Node:
 
 
 def broadcastable(*operands: Node) -> list[Node]:
-    """An open size that is at most 1, like that of `x[:, 1:2]`, is 1 where it meets another."""
+    """An open size that is at most 1, like that of `x[:, 1:2]`, is 1 where it meets another.
+
+    It may be 0 too, if the other then is: `x[:1]` meets `x` even if that is empty.
+    """
+
+    def stretched(x: Node, axis: int) -> Node:
+        met = {y.shape[axis] for y in operands if y.rank >= -axis} - {1, x.shape[axis]}
+        if len(met) == 1 and x.shape[axis] == dims.minimum(*met, 1) != 1:
+            return Gather(x.rank + axis)(x, build.broadcast(build.constant(0, INT64), met))
+        return x
 
     def settled(dim: Dim, axis: int) -> Dim:
         if isinstance(dim, int) or not dims.at_most(dim, 1):
             return dim
         return dim if all(x.shape[axis] in (1, dim) for x in operands if x.rank >= -axis) else 1
 
+    operands = tuple(reduce(stretched, range(-x.rank, 0), x) for x in operands)
     return [build.reshape(x, map(settled, x.shape, range(-x.rank, 0))) for x in operands]
 
 

@@ -4,6 +4,7 @@ values, and the pictures and labels of a Core ML model that netkiln quantised.
 
 import json
 import re
+from dataclasses import replace
 
 from onnx import GraphProto, ModelProto
 
@@ -40,6 +41,7 @@ def with_features(graph: Graph, proto: ModelProto) -> Graph:
         return graph
     try:
         features = Features.decode(json.loads(note))
+        features = replace(features, overridable=graph.features.overridable)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ModelError(f"the metadata {FEATURES_KEY!r} of {graph.name} is damaged") from None
     return Graph(

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from onnx import (
 import netkiln.frontends.onnx.operators  # noqa: F401  (fills the table)
 from netkiln.frontends.context import Context
 from netkiln.frontends.files import MALFORMED
-from netkiln.frontends.onnx import extent, structure, text
+from netkiln.frontends.onnx import extent, signature, structure, text
 from netkiln.frontends.onnx.files import TensorReader
 from netkiln.frontends.onnx.functions import (
     check_attributes,
@@ -32,13 +33,20 @@ from netkiln.frontends.onnx.old_opsets import modernised
 from netkiln.frontends.onnx.registry import OPERATORS, REFUSALS, Operator
 from netkiln.frontends.onnx.structure import reads, schedule, source_of, subgraphs
 from netkiln.frontends.onnx.values import Subgraph, Text, Value, constant, mapped
-from netkiln.frontends.pins import Pins, pinned_values
+from netkiln.frontends.pins import Pins
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph, Node, Source, dims
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.features import Features
 from netkiln.ir.types import is_integer
 from netkiln.ops import build
+
+_BLOCKED_DOMAIN = "com.microsoft.nchwc."
+_BLOCKED_ADVICE = (
+    "ONNX Runtime saved this file with its weights in a layout for one processor. Use the model "
+    "that it was made from, or save that again with `graph_optimization_level` at "
+    "ORT_ENABLE_EXTENDED or lower."
+)
 
 
 def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins) -> Graph:
@@ -50,26 +58,33 @@ def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins
         raise ModelError(f"{name} names no operator set: it is truncated, or too old")
     extent.check(model, name)
     structure.check_text(graph, name)
-    declared = structure.read_inputs(graph, pins.shapes) | structure.seed_input(model)
-    inputs, fixed = pinned_values(declared, pins)
-    importer = _Importer(model, tensors, Context(inputs))
-    vocabularies = importer.vocabularies
+    inputs = signature.Inputs(model, pins)
+    importer = _Importer(model, tensors, Context(inputs.free, pins.measured))
+    context, vocabularies = importer.context, importer.vocabularies
+    features = Features(
+        classifier=text.classifier(graph), vocabularies=vocabularies, overridable=inputs.overridable
+    )
     try:
-        found = importer.main(graph, _Scope(_opsets(model.opset_import)), fixed, name)
+        inputs.expect_decided(name)
+        found = importer.main(graph, _Scope(_opsets(model.opset_import)), inputs, name)
     except ValueNeededError as error:
-        error.signature = {k: x.type for k, x in inputs.items()}, structure.declared_outputs(graph)
-        error.features = Features(classifier=text.classifier(graph), vocabularies=vocabularies)
+        declared = {info.name: signature.declared_type(info) for info in graph.output}
+        error.signature, error.features = (inputs.types, declared), features
+        raise
+    except ModelError:
+        if context.other_guesses:  # The rest of the model may suit only the other rank.
+            sizes = dict([*pins.sizes.items(), context.other_guesses.popitem()])
+            with suppress(ModelError):
+                return import_model(model, name, tensors, replace(pins, sizes=sizes))
         raise
     texts = {key: y for key, y in found.items() if isinstance(y, Text)}
     if others := [key for key, y in texts.items() if y.has_others]:
         raise UnsupportedError(f"output {others[0]!r}: an input's strings can only be encoded")
-    found |= {key: y.codes for key, y in texts.items()}
-    vocabularies |= {key: y.words for key, y in texts.items()}
-    features = Features(classifier=text.classifier(graph), vocabularies=vocabularies)
-    if others := [key for key, y in found.items() if not isinstance(y, Node)]:
-        raise UnsupportedError(f"output {others[0]!r}: only tensors are supported")
-    outputs = {key: y for key, y in found.items() if isinstance(y, Node)}
-    return importer.context.graph(outputs, name, features)
+    outputs, containers = signature.output_tensors(found | {k: y.codes for k, y in texts.items()})
+    words = vocabularies | {key: y.words for key, y in texts.items()}
+    return context.graph(
+        outputs, name, replace(features, vocabularies=words, containers=containers)
+    )
 
 
 def _opsets(entries: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -111,12 +126,12 @@ class _Importer:
         self._needs: dict[str, ValueNeededError] = {}
 
     def main(
-        self, graph: GraphProto, scope: _Scope, fixed: Mapping[str, Node], name: str
+        self, graph: GraphProto, scope: _Scope, inputs: signature.Inputs, name: str
     ) -> dict[str, Value]:
         if not all(info.name for info in graph.output):
             raise ModelError(f"an output of {name} has no name")
-        self.context.given |= {key: self.context.settle(x) for key, x in fixed.items()}
-        scope.values |= self.context.given
+        self.context.given |= {key: self.context.settle(x) for key, x in inputs.fixed.items()}
+        scope.values |= self.context.given | inputs.containers(self.context.given)
         for key, words in self.vocabularies.items():
             codes = build.clip(self.context.given[key], -1, len(words) - 1)
             scope.values[key] = Text(codes, words, has_others=True)
@@ -134,7 +149,8 @@ class _Importer:
     def _run_graph(self, graph: GraphProto, scope: _Scope) -> None:
         names, stored = [info.name for info in graph.output], structure.initialisers(graph)
         nodes = schedule(graph.node, names, {*scope.values, *scope.absent, *stored})
-        for key in {x for node in nodes for x in reads(node)}.union(names) & stored.keys():
+        needed = {x for node in nodes for x in reads(node)}.union(names)
+        for key in needed.intersection(stored).difference(scope.values):
             scope.values[key] = self._settled(constant(self._tensors.with_strings(stored[key])), "")
         self._run(nodes, scope)
 
@@ -178,6 +194,8 @@ class _Importer:
         for what, (first, *others) in sorted((hopeless or self._refused).items()):
             more = f" and {len(others)} more" if others else ""
             lines.append(f"  {what}, at {first}{more}")
+        if any(what.startswith(_BLOCKED_DOMAIN) for what in hopeless):
+            lines.append(_BLOCKED_ADVICE)
         if hopeless:
             raise UnsupportedError("\n".join(lines))
         if needs := self._needs.values():
@@ -287,7 +305,9 @@ class _Importer:
                 raise UnsupportedError("a loop or a branch cannot give strings")
             return results
 
-        return Subgraph(call, tuple(seen.values()))
+        return Subgraph(
+            call, tuple(seen.values()), lambda: [*map(signature.declared_type, graph.output)]
+        )
 
     def _decode(self, attribute: AttributeProto, scope: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

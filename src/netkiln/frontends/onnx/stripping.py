@@ -81,7 +81,8 @@ def _used(model: ModelProto, graph: Graph, sizes: Mapping[str, int]) -> list[Ten
             reached.add(name)
             pending += _reads(producers[name]) if name in producers else ()
     inside = _attribute_tensors(producers[name] for name in reached & producers.keys())
-    return [*(x for x in model.graph.initializer if x.name in reached), *inside]
+    stored = reached - graph.inputs.keys()
+    return [*(x for x in model.graph.initializer if x.name in stored), *inside]
 
 
 def _reads(node: NodeProto) -> Iterator[str]:

@@ -6,9 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from netkiln.frontends.onnx.files import element_type
-from netkiln.frontends.pins import Shapes, check_shapes
 from netkiln.ir import Dim, DType, Source, TensorType, dims
-from netkiln.ir.errors import Error, ModelError, UnsupportedError
+from netkiln.ir.errors import ModelError
 from netkiln.ir.types import INT64
 
 #: The input that a model gains if it draws random numbers.
@@ -41,19 +40,13 @@ def initialisers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto
     return {**{tensor.name: tensor for tensor in graph.initializer}, **sparse}
 
 
-def read_inputs(graph: GraphProto, shapes: Shapes) -> dict[str, TensorType]:
-    """The declared types. `shapes` gives the rank of an input that declares none."""
-    stored = initialisers(graph)
-    declared = [info for info in graph.input if info.name not in stored]
-    given = check_shapes([info.name for info in declared], shapes)
+def read_inputs(
+    graph: GraphProto, declared: Sequence[ValueInfoProto], untied: bool
+) -> dict[str, TensorType]:
+    """The types of tensors with a rank. Axes of one name share a size, unless `untied`."""
     params = (dim.dim_param for info in declared for dim in info.type.tensor_type.shape.dim)
     names = {text: text for text in params if text.isidentifier() and text not in _NO_NAME}
-    types = {}
-    for info in declared:
-        try:
-            types[info.name] = _input_type(info, given.get(info.name), names)
-        except Error as error:
-            raise type(error)(f"input {info.name!r}: {error}") from None
+    types = {info.name: _input_type(info, names, untied) for info in declared}
     past = {size: dims.of(dims.Symbol(size, 0)) for size in _histories(graph, types)}
     return {
         name: x.with_shape(tuple(dims.substitute(dim, past) for dim in x.shape))
@@ -85,46 +78,27 @@ def _histories(graph: GraphProto, inputs: Mapping[str, TensorType]) -> Iterator[
                 yield symbol.name
 
 
-def declared_outputs(graph: GraphProto) -> dict[str, TensorType]:
-    """What the model says of its outputs, as far as it says anything."""
-    types = {}
-    for info in graph.output:
-        tensor = info.type.tensor_type
-        shape = (d.dim_value or dims.size(d.dim_param or "?") for d in tensor.shape.dim)
-        types[info.name] = TensorType(_stored_type(tensor.elem_type or 1), tuple(shape))
-    return types
-
-
-def _stored_type(code: int) -> DType:
+def stored_type(code: int) -> DType:
     """A string is stored as its position in a vocabulary."""
     return INT64 if code == TensorProto.STRING else element_type(code)
 
 
-def _input_type(
-    info: ValueInfoProto, given: tuple[int, ...] | None, names: dict[str, str]
-) -> TensorType:
+def _input_type(info: ValueInfoProto, names: dict[str, str], untied: bool) -> TensorType:
     """`names` maps declared dimensions to the names of their open sizes, and grows."""
-    if not info.type.HasField("tensor_type"):
-        raise UnsupportedError("only tensors are supported")
     tensor = info.type.tensor_type
-    dtype = _stored_type(tensor.elem_type)
-    if not tensor.HasField("shape") and given is None:
-        raise ModelError("the model does not declare its shape; give one")
-    declared = list(tensor.shape.dim) if tensor.HasField("shape") else [None] * len(given or ())
     shape: list[Dim] = []
-    for axis, dim in enumerate(declared):
-        if dim is not None and dim.HasField("dim_value") and dim.dim_value >= 0:
+    for axis, dim in enumerate(tensor.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape.append(dim.dim_value)
             continue
-        named = dim is not None and dim.dim_param not in _NO_NAME
-        key = dim.dim_param if dim is not None and named else f"{info.name}\0{axis}"
+        key = f"{info.name}\0{axis}" if untied or dim.dim_param in _NO_NAME else dim.dim_param
         if key not in names:
             name = re.sub(r"\W|^(?=\d)", "_", f"{info.name}_{axis}")
             while name in names.values():
                 name += "_"
             names[key] = name
         shape.append(dims.size(names[key]))
-    return TensorType(dtype, tuple(shape))
+    return TensorType(stored_type(tensor.elem_type), tuple(shape))
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

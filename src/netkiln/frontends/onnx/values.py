@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from netkiln.ir import Array, Node
+from netkiln.ir import Array, Node, TensorType
 from netkiln.ir.errors import UnsupportedError
 from netkiln.ir.types import INT64
 from netkiln.ops import build
@@ -55,10 +55,14 @@ Value: TypeAlias = Node | AnySequence | Nothing | Text
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph attribute. Each call imports it anew; `reads` are the outer values that it names."""
+    """A graph attribute. Each call imports it anew; `reads` are the outer values that it names.
+
+    `declared` gives the types that it declares for its results.
+    """
 
     call: Callable[[Sequence[Value]], list[Value]]
     reads: tuple[Value, ...]
+    declared: Callable[[], list[TensorType]]
 
 
 def constant(array: Array) -> Node | Text:

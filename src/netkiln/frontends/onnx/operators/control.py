@@ -61,12 +61,14 @@ def if_(
         try:
             return _joined(test, taken[True], taken[False], outside, context)
         except UnsupportedError as error:
-            problem = str(error)
+            problem = f"{error}, so one build serves one branch"
+        if (guess := context.guess(test, problem)) is not None:
+            context.inline(taken[guess][0])
+            return taken[guess][1]
         possible = [truth for truth in taken if size_condition(test, truth, problem)]
         if not possible:
-            raise static.needs(test, problem)
+            raise static.needs(test, f"{problem}. The branch must be known")
         taken = {possible[0]: taken[possible[0]]}
-        problem += ", so one build serves one branch"
     ((truth, (block, results)),) = taken.items()
     context.assume(test, truth, problem)
     context.inline(block)
@@ -132,6 +134,9 @@ def loop(*inputs: Value | None, body: Subgraph, context: Context) -> Sequence[Va
     if limit is not None and symbolic_value(limit) is not None:
         trips, counts = dims.minimum(dims.maximum(static.sizes(limit)[0], 0), trips), True
 
+    if trips == 0 or (going is not None and going.op == build.constant(False).op):
+        return [*states, *_no_rows(states, body, context)]
+
     def step(number: Dim, current: Sequence[Value]) -> list[Value]:
         return body.call([build.sizes([number], ()), build.constant(True), *current])
 
@@ -150,6 +155,20 @@ def loop(*inputs: Value | None, body: Subgraph, context: Context) -> Sequence[Va
             return _unrolled(limit, going, states, body, context)
         except ValueNeededError as need:
             raise need if context.can_pin(need) else error from None
+
+
+def _no_rows(states: list[Value], body: Subgraph, context: Context) -> list[Node]:
+    """The stacks of a loop that makes no trip. Its body need not suit the states."""
+    with suppress(ModelError, UnsupportedError), context.block() as block:
+        made = body.call([context.unknown(INT64, ()), build.constant(True), *states])
+        return [
+            packing.empty(y.dtype, (0, *(0 if block.varies((n,)) else n for n in y.shape)))
+            for y in tensors(made[1 + len(states) :])
+        ]
+    return [
+        packing.empty(y.dtype, (0, *(n if isinstance(n, int) else 0 for n in y.shape)))
+        for y in body.declared()[1 + len(states) :]
+    ]
 
 
 def _is_endless(trips: Dim) -> bool:

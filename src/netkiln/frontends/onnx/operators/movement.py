@@ -1,6 +1,7 @@
 """Operators that reshape, cut, join and pad."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 
 from netkiln.frontends import static
@@ -10,22 +11,48 @@ from netkiln.frontends.onnx.registry import operator
 from netkiln.frontends.static import Static
 from netkiln.ir import Dim, Node, conditions, dims
 from netkiln.ir.types import INT64
-from netkiln.ops import build
+from netkiln.ops import Sizes, build
 from netkiln.ops.shapes import broadcast_shapes, expect
-from netkiln.passes.fold import symbolic_value
+from netkiln.passes.fold import as_shape, symbolic_value
 
 
 @operator("Reshape")
-def reshape(x: Node, shape: Static, *, allowzero: int = 0) -> Node:
+def reshape(x: Node, shape: Static, *, allowzero: int = 0, context: Context) -> Node:
+    if isinstance(shape, Node) and _is_data(shape, context):
+        return build.reshape(x, _measured_shape(x, shape, bool(allowzero), context))
     given = static.sizes(shape)
-    problem = f"cannot reshape to {list(given)}"
-    expect(given.count(-1) <= 1 and (bool(allowzero) or 0 not in given[x.rank :]), problem, x)
+    expect(bool(allowzero) or 0 not in given[x.rank :], f"cannot reshape to {list(given)}", x)
     sizes = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(given)]
-    if -1 in sizes:
-        rest = dims.product(n for n in sizes if n != -1)
-        expect(rest != 0, problem, x)
-        sizes[sizes.index(-1)] = x.type.size // rest
-    return build.reshape(x, sizes)
+    return build.reshape(x, _completed(x, sizes))
+
+
+def _is_data(x: Node, context: Context) -> bool:
+    """Whether `x` is neither known, nor decided by settings."""
+    return symbolic_value(x) is None and not context.is_setting(x)
+
+
+def _measured_shape(x: Node, shape: Node, allow_zero: bool, context: Context) -> list[Dim]:
+    """What a `shape` means that the data decides. Any of its elements may turn out 0 or -1."""
+    (count,) = static.integers([shape.type.size])
+    sizes = [context.settle(element(build.cast(shape, INT64), i)) for i in range(count)]
+    for i, n in enumerate(sizes[: 0 if allow_zero else x.rank]):
+        if n.range.low <= 0 and not isinstance(as_shape(n).op, Sizes):
+            sizes[i] = context.settle(build.where(build.apply("eq", n, 0), x.shape[i], n))
+    found: list[Dim] = []
+    for n in sizes:
+        if symbolic_value(n) is None and n.range.low < 0:
+            others = (build.where(build.apply("eq", m, -1), 1, m) for m in sizes)
+            rest = build.div(x.type.size, reduce(build.mul, others))
+            n = build.where(build.apply("eq", n, -1), rest, n)
+        found.append(context.measure(n))
+    return _completed(x, found)
+
+
+def _completed(x: Node, sizes: list[Dim]) -> list[Dim]:
+    """`sizes`, with what is left over of `x` in place of a -1."""
+    rest = dims.product(n for n in sizes if n != -1)
+    expect(sizes.count(-1) <= (rest != 0), f"cannot reshape to {sizes}", x)
+    return [x.type.size // rest if n == -1 else n for n in sizes]
 
 
 @operator("Flatten")
@@ -44,6 +71,8 @@ def squeeze(x: Node, axes: Static = (), *, context: Context) -> Node:
         apart = dim - 1 if dims.at_most(1, dim) else dims.maximum(dim - 1, 1 - dim)
         reason = "a size of 1 changes the rank unless pinned"
         context.require(conditions.Condition(1, apart, False, reason, unless_pinned=True))
+        if (symbol := dims.as_symbol(dim)) and symbol.name.startswith(conditions.MEASURED):
+            context.other_guesses[symbol.name] = 1
     return rearranging.squeeze(x, ones)
 
 
@@ -115,11 +144,7 @@ def slice_(
 
 def _limits(given: Static, context: Context) -> Sequence[Dim | Node]:
     """Each as a size, or as a scalar where data decides it."""
-    if (
-        not isinstance(given, Node)
-        or symbolic_value(given) is not None
-        or context.is_setting(given)
-    ):
+    if not (isinstance(given, Node) and _is_data(given, context)):
         return static.sizes(given)
     size = given.type.size
     (count,) = (1,) if dims.bounds(size) == (0, 1) else static.integers([size])

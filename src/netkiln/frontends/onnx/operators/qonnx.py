@@ -172,7 +172,9 @@ def multi_threshold(
     rows = np.reshape(static.floats(thresholds), dims.static(thresholds.shape))
     table = np.sort(np.where(np.isnan(rows), np.inf, rows), 1).T
     table = table.astype(np.result_type(x.dtype, thresholds.dtype))
-    layout = data_layout or ("NWC" if x.rank == 3 else "NC")
+    # With no layout given, qonnx once took the channels of rank 3 to come second, and now last.
+    is_last = x.rank == 3 and (x.shape[2] == len(rows) or x.shape[1] != len(rows))
+    layout = data_layout or ("NWC" if is_last else "NC")
     axis = min(layout.index("C") if "C" in layout else 1, x.rank - 1) if len(rows) > 1 else -1
     steps, scale, bias = len(table), out_scale, out_bias
     if (steps, scale) == (1, -2 * bias) and bias:
