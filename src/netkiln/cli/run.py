@@ -11,6 +11,7 @@ from netkiln.data import coercion, datasets, files
 from netkiln.ir import Array
 from netkiln.ir.features import Classifier
 from netkiln.report.terminal import printable, show, show_json, show_table
+from netkiln.runtime import containers
 
 _LABELS_SHOWN = 5
 _Output = Annotated[Path | None, output_flag("FILE", "Write .npz, .npy, .csv, .json or .png.")]
@@ -30,10 +31,11 @@ def command(
         given = files.read_files(inputs or [], program.inputs, features)
         feed, many = coercion.one_or_many(given, program.inputs)
     state = program.make_state() if features.state else None
-    outputs = (program.run_many if many else program.run)(feed, state=state)
+    outputs = containers.flattened((program.run_many if many else program.run)(feed, state=state))
     column = next(key for n in count() if (key := "file" + "_" * n) not in outputs)
     named = {column: np.array(list(map(str, pictures))), **outputs} if pictures else outputs
     if output:
+        files.check_destination(output, outputs)  # A sequence may hold any number of tensors.
         rows = next((len(x) for x in feed.values() if x.ndim), None)
         files.write_outputs(output, named if files.holds_many(output) else outputs, features, rows)
     if json:

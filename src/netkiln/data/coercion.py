@@ -11,7 +11,7 @@ from netkiln.ir import Array, Shape, TensorType, dims
 from netkiln.ir.errors import InputError
 from netkiln.ir.features import Features, Picture
 from netkiln.ir.feeds import fits
-from netkiln.ir.types import BOOL, is_float, is_integer
+from netkiln.ir.types import BOOL, ValueType, is_float, is_integer
 
 PICTURE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic"),
@@ -70,6 +70,8 @@ def rows(table: Array, wanted: TensorType) -> Array:
     """A table's rows, each unflattened to one sample if it has that many numbers."""
     table = retyped(table, wanted)
     sample = _sample_shape(wanted)
+    if _has_no_rank(wanted):
+        return table
     if table.ndim == 2 and dims.is_static(sample) and dims.product(sample) == table.shape[1]:
         return table.reshape(len(table), *dims.static(sample))
     return table
@@ -77,7 +79,7 @@ def rows(table: Array, wanted: TensorType) -> Array:
 
 def as_sample(array: Array, wanted: TensorType) -> Array:
     """`array` as one call's input, if only axes of size 1 or a flattening are in the way."""
-    if fits(array.shape, wanted.shape):
+    if fits(array.shape, wanted.shape) or _has_no_rank(wanted):
         return array
     if (shape := _regrouped(array.shape, wanted.shape)) is not None:
         return array.reshape(shape)
@@ -106,6 +108,8 @@ def one_or_many(
     """The feed for `run`, or else, with True, the one for `run_many`."""
     single = {name: as_sample(x, inputs[name]) if name in inputs else x for name, x in feed.items()}
     known = {name: x for name, x in feed.items() if name in inputs}
+    if any(_has_no_rank(inputs[name]) for name in known):
+        return single, False
     extra_axis = all(
         fits(x.shape[1:], inputs[name].shape) and x.shape[:1] > (1,) for name, x in known.items()
     )
@@ -113,6 +117,10 @@ def one_or_many(
         return single, False
     stacks = {k: stack for k, x in known.items() if (stack := as_samples(x, inputs[k])) is not None}
     return (stacks, True) if feed and len(stacks) == len(feed) else (single, False)
+
+
+def _has_no_rank(wanted: TensorType) -> bool:
+    return isinstance(wanted, ValueType) and not wanted.has_rank
 
 
 def _regrouped(shape: tuple[int, ...], wanted: Shape) -> tuple[int, ...] | None:

@@ -19,6 +19,7 @@ from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.features import PLAIN, Features
 from netkiln.ir.files import atomic_write, from_json, to_json
 from netkiln.ir.types import is_float
+from netkiln.runtime.containers import sequence_name
 
 TABLES = (".csv", ".tsv")
 LABEL_KEYS = ("y", "Y", "y_test", "labels", "label", "targets", "target", "arr_1")
@@ -49,6 +50,11 @@ def read_files(
     A file's arrays go to the inputs of the same names. A picture, or an array that has no such
     name and is alone but for its labels, goes to the next input that nothing else feeds.
     """
+
+    def is_input(name: str) -> bool:
+        """An item of a sequence is one too, and so is a weight that may be replaced."""
+        return name in inputs or name in features.overridable or sequence_name(name) in inputs
+
     named: list[tuple[str, Path, Array | None]] = []
     unnamed: list[tuple[Path, Array | None]] = []
     for argument in arguments:
@@ -59,23 +65,27 @@ def read_files(
         )
         if name:
             named.append((name, path, arrays[key_for(name, path, arrays)]))
-        elif matching := [(key, path, array) for key, array in arrays.items() if key in inputs]:
+        elif matching := [(key, path, array) for key, array in arrays.items() if is_input(key)]:
             named += matching
         elif (key := _lone_key(arrays)) is not None:
             unnamed.append((path, arrays[key]))
         else:
             held = f"{path} holds {listed(arrays)}"
             raise InputError(f"{held}, but the model's inputs are {listed(inputs)}")
-    free = [name for name in inputs if name not in {taken for taken, _, _ in named}]
+    taken = {key for name, _, _ in named for key in (name, sequence_name(name))}
+    free = [name for name in inputs if name not in taken]
     if len(unnamed) > len(free):
         raise InputError(f"there are more input files than the model's inputs: {listed(inputs)}")
     feed: dict[str, Array] = {}
     for name, path, array in named + [(k, *rest) for k, rest in zip(free, unnamed, strict=False)]:
         if name in feed:
             raise InputError(f"input {name!r} is given twice")
-        if name not in inputs:
+        if not is_input(name):
             raise InputError(f"the model has no input {name!r}; its inputs: {listed(inputs)}")
-        if array is None:
+        if name not in inputs:
+            if array is None:
+                raise InputError(f"{path} is a picture, but {name!r} takes an array")
+        elif array is None:
             array = coercion.picture(path, name, inputs[name], features)
         elif path.suffix.lower() in TABLES:
             array = coercion.rows(array, inputs[name])

@@ -298,7 +298,7 @@ class Variants:
                 return self._usual.run_many(feed)
         if not isinstance(feed, Mapping):
             feeds.check_names(self._first.signature[0], feed)
-        return feeds.run_each(self.run, feed)
+        return feeds.run_each(self.run, {name: feeds.as_array(name, x) for name, x in feed.items()})
 
     def profile(self, feed: Mapping[str, Any]) -> list[float]:
         if need := self._first.need:

@@ -210,11 +210,17 @@ NK_INLINE float nk_tanhf(float x) {
     return nk_within_one(x * p / q);
 }
 
+/* 1 - 2^z for a polynomial z = n + r, as (1 - 2^n) - 2^n (2^r - 1). That keeps the digits both of a
+   small result and of the distance from 1, which is all that GELU has of a negative number. */
 NK_INLINE float nk_erff(float x) {
-    float s = nk_at_mostf(x * x, 14.5f);
-    float p = ((0.00026729048f * s + 0.00735821f) * s + 0.06349846f) * s + 0.2871649f;
-    float q = ((1.5985781e-5f * s + 0.0018509229f) * s + 0.022240764f) * s + 0.1522405f;
-    return nk_within_one(x * (p * s + 1.1283792f) / ((q * s + 0.58782244f) * s + 1.0f));
+    const float shifter = 0x1.8p23f + 127;
+    float a = nk_at_mostf(fabsf(x), 4.0f);
+    float p = ((-3.7303907e-5f * a + 0.00039211768f) * a - 0.0013684056f) * a - 0.00087187876f;
+    p = (((p * a + 0.028243147f) * a - 0.14843528f) * a - 0.9184329f) * a - 1.6279073f;
+    float shifted = p * a + shifter, r = p * a - (shifted - shifter);
+    float q = ((0.00015390251f * r + 0.0013385989f) * r + 0.009618255f) * r + 0.05550367f;
+    float power = nk_from_bits(nk_bits(shifted) << 23);
+    return copysignf((1.0f - power) - power * (((q * r + 0.24022649f) * r + 0.6931472f) * r), x);
 }
 
 /* Floats to integers: toward zero, saturating, and NaN is 0. */

@@ -2,10 +2,14 @@
 
 import math
 
+import numpy as np
+
 from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.ir import Node
+from netkiln.ir.types import is_float
 from netkiln.ops import build
 from netkiln.ops.build import Operand, add, apply, clip, div, maximum, mul, sub, where
+from netkiln.ops.shapes import expect
 
 
 def relu(x: Node) -> Node:
@@ -57,8 +61,14 @@ def gelu(x: Node) -> Node:
 
 
 def gelu_tanh(x: Node) -> Node:
-    cubic = mul(x, add(mul(mul(x, x), 0.044715), 1))
-    return mul(mul(x, 0.5), add(apply("tanh", mul(cubic, math.sqrt(2 / math.pi))), 1))
+    """By way of a sigmoid, since `1 + tanh` would lose the digits of the negative side."""
+    wide = widened(x)
+    expect(is_float(wide.dtype), "it takes floats", x)
+    cubic = mul(wide, add(mul(mul(wide, wide), 0.044715), 1))
+    gate = apply("sigmoid", mul(cubic, math.sqrt(8 / math.pi)))
+    # Far out `1 + tanh` is 0. A denormal in its place would slow the next layer.
+    least = float(np.finfo(wide.dtype).eps) ** 2
+    return narrowed(mul(wide, maximum(sub(gate, least), 0)), x.dtype)
 
 
 def log_softmax(x: Node, axis: int) -> Node:

@@ -71,8 +71,9 @@ def squeeze(x: Node, axes: Static = (), *, context: Context) -> Node:
         apart = dim - 1 if dims.at_most(1, dim) else dims.maximum(dim - 1, 1 - dim)
         reason = "a size of 1 changes the rank unless pinned"
         context.require(conditions.Condition(1, apart, False, reason, unless_pinned=True))
-        if (symbol := dims.as_symbol(dim)) and symbol.name.startswith(conditions.MEASURED):
-            context.other_guesses[symbol.name] = 1
+    for axis, dim in enumerate(x.shape):
+        counts = (s.name for s in dims.symbols(dim) if s.name.startswith(conditions.COUNT))
+        context.other_guesses |= dict.fromkeys(counts, int(axis not in ones))
     return rearranging.squeeze(x, ones)
 
 
