@@ -352,9 +352,6 @@ def test_every_shared_case_that_was_refused_is_right(shared):
     refused = {folder: case for folder, case in cases.items() if case["fault"] == "refused"}
     assert refused
     for folder, case in refused.items():
-        model = onnx.load(folder / "model.onnx")
-        if any(x.domain == "ai.onnx.ml" for x in model.graph.node):
-            continue
         program = netkiln.compile(folder / "model.onnx", threads=1)
         outputs = program.run(dict(np.load(folder / "inputs.npz")))
         for name, expected in np.load(folder / "expected.npz").items():

@@ -20,6 +20,12 @@ def check(model, *feeds):
     return graph
 
 
+def test_a_file_in_onnx_runtimes_blocked_layout_says_how_to_save_it_again():
+    model = one_operator("ReorderOutput", [1, 8, 2, 2], domain="com.microsoft.nchwc")
+    with pytest.raises(UnsupportedError, match=r"(?s)ReorderOutput.*ORT_ENABLE_EXTENDED"):
+        read(model)
+
+
 def test_order_listed_initialisers_empty_names_and_scalars():
     nodes = [
         node("Clip", ["t", "", "top"], ["y"]),

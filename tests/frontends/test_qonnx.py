@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import netkiln
 from netkiln import passes, reference
-from tests.onnx_models import assert_close
+from tests.onnx_models import assert_close, normal, one_operator
 from tests.passes.checks import counts
 from tests.random_quantized import DOMAIN, Builder, Tensor, floats_inside, random_feed, run_qonnx
 
@@ -143,6 +143,15 @@ def test_multithreshold_takes_unsorted_and_repeated_thresholds(layout):
     rows = net.fractions(x.shape[layout.index("C")], 7, unit=4)
     how = {"data_layout": layout, "out_dtype": "INT3", "out_bias": -4.0}
     agrees(net, x, net.op("MultiThreshold", x, rows, domain=DOMAIN, **how))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 3, 5), 1), ((2, 5, 3), 2), ((2, 3, 3), 2)])
+def test_multithreshold_of_rank_3_finds_its_channels_with_no_layout(shape, axis):
+    x, rows = normal(*shape), normal(3, 4)
+    model = one_operator("MultiThreshold", x, rows, domain=DOMAIN, out_dtype="UINT3")
+    levels = (np.moveaxis(x, axis, -1)[..., None] >= rows).sum(-1)
+    actual = netkiln.compile(model, "reference")(x)
+    np.testing.assert_array_equal(actual, np.moveaxis(levels, -1, axis))
 
 
 def test_an_annotated_input_and_xnor_popcount_are_integer():

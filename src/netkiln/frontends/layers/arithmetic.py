@@ -39,7 +39,7 @@ def broadcastable(*operands: Node) -> list[Node]:
 
     def stretched(x: Node, axis: int) -> Node:
         met = {y.shape[axis] for y in operands if y.rank >= -axis} - {1, x.shape[axis]}
-        if len(met) == 1 and x.shape[axis] == dims.minimum(*met, 1) != 1:
+        if len(met) == 1 and x.shape[axis] == dims.minimum(next(iter(met)), 1) != 1:
             return Gather(x.rank + axis)(x, build.broadcast(build.constant(0, INT64), met))
         return x
 

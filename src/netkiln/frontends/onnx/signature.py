@@ -55,8 +55,11 @@ class Inputs:
         self.overridable = tuple(overridable)
         try:
             self.free, self.fixed = self._pinned(model, pins.untied)
-        except SizeError:
-            self.free, self.fixed = self._pinned(model, untied=True)
+        except SizeError as error:
+            try:
+                self.free, self.fixed = self._pinned(model, untied=True)
+            except SizeError:
+                raise error from None
 
     def _pinned(self, model: ModelProto, untied: bool) -> tuple[dict[str, Node], dict[str, Node]]:
         types = structure.read_inputs(model.graph, self._tensors, untied)
