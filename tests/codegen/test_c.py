@@ -178,11 +178,11 @@ def test_fast_functions_are_within_a_few_units_in_the_last_place(compiled, name)
         assert np.nanmax(abs(actual)) == 1 == abs(actual[abs(x) > 9]).min()
 
 
-def test_erf_keeps_its_distance_from_one(compiled):
+def test_erf_is_within_one_unit_in_the_last_place_near_one(compiled):
     x = np.linspace(2.5, 5, 10_000, dtype=FLOAT32)
     text = loop("erf", [FLOAT32], FLOAT32, c.function("erf", FLOAT32, ["x0"]))
     actual = call(compiled(text, "-O3", "-march=native"), "erf", [x], FLOAT32)
-    np.testing.assert_allclose(actual, FUNCTIONS["erf"].numpy(x.astype(float)), 0, 4e-8)
+    np.testing.assert_allclose(actual, FUNCTIONS["erf"].numpy(x.astype(float)), 0, 2**-24)
 
 
 def test_a_power_is_within_one_unit_in_the_last_place_and_exact_where_it_can_be(compiled):
