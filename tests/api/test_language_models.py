@@ -67,4 +67,4 @@ def test_a_llama_as_torch_exports_it_grows_its_caches_in_place(tmp_path, dynamo)
     for start, end in ((0, 7), (7, 8), (8, 11), (11, 12)):
         logits = program(ids.numpy()[:, start:end], np.ones((1, end), int), state=state)
         assert_close(logits, expected[:, start:end])
-    print(*(f"{r['kind']} {r['output']}" for r in program.report["layers"]), sep="\n")
+    assert not [row for row in program.report["layers"] if "past + tokens, 16]" in row["output"]]

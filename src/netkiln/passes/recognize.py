@@ -25,6 +25,7 @@ from netkiln.passes.patterns import is_all
 _MAX_MASKS = 4
 #: A product with the reciprocal of a divisor within this factor of 1 only rounds differently.
 _MAX_DIVISOR = 2.0**64
+_LEAST_FACTOR = 1 / 16
 
 
 def softmax(node: Node, shared: Shared) -> Node | None:
@@ -117,6 +118,7 @@ def attention(node: Node, shared: Shared) -> Node | None:
     grouped = [*filter(None, map(_unrepeated, (keys, values)))]
     if len(grouped) == 2 and grouped[0].shape[1] == grouped[1].shape[1]:
         keys, values = grouped
+    queries, keys = _scaled_before(queries, keys)
     return replace(op, zero_if_nan=guarded is not None)(queries, keys, values, *masks)
 
 
@@ -165,8 +167,21 @@ def _transposed(x: Node) -> Node:
     """The last two axes swapped, before any scaling, where that may cancel another transpose."""
     match x:
         case Node(Map("mul" | "div"), [scaled, by]) if by.rank == 0:
-            return x.op(build.move_axis(scaled, -1, -2), by)
+            return x.op(_transposed(scaled), by)
+        case Node(Reshape(), [Node(Transpose((0, 2, 1)), [Node(Reshape(), [whole])]) as swapped]):
+            if x.shape[-2:] == swapped.shape[1:]:
+                return build.reshape(whole, (*x.shape[:-2], x.shape[-1], x.shape[-2]))
     return build.move_axis(x, -1, -2)
+
+
+def _scaled_before(queries: Node, keys: Node) -> tuple[Node, Node]:
+    """A factor moves from the keys to the queries, so that a cache is read where it lies. One that
+    shrinks them a little cannot overflow, and what underflows is too small to move a score."""
+    match keys:
+        case Node(Map("mul"), [plain, Node(Constant(by)) as factor]) if by.ndim == 0:
+            if _LEAST_FACTOR <= by <= 1:
+                return build.mul(queries, factor), plain
+    return queries, keys
 
 
 def _unrepeated(x: Node) -> Node | None:
