@@ -76,6 +76,7 @@ _PROBES: tuple[tuple[str, str, Callable[[], str]], ...] = (
     ("Yosys", "synth", lambda: synthesis.find("yosys")),
     ("nextpnr", "synth on an ECP5", lambda: synthesis.find("nextpnr-ecp5")),
     ("nvcc", "running cuda", lambda: toolchain.version(nvcc.find()).splitlines()[-1]),
+    ("GPU driver", "running cuda", nvcc.driver),
     ("GPU", "running cuda", _gpu),
     ("coremltools", "Core ML models", _coremltools),
 )

@@ -9,7 +9,7 @@ import pytest
 EMULATION = Path(__file__).with_name("emulation")
 SWITCHES = (
     "has_driver processors generation capacity kernels_fault calls_until_failure dead_stream "
-    "allocated handles launches graph_launches waits copies last_stream"
+    "allocated handles launches graph_launches waits copies last_stream overlaps"
 )
 
 

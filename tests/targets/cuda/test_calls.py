@@ -47,6 +47,15 @@ def test_repeated_calls_are_one_graph_launch(gpu):
     assert (gpu.launches, gpu.graph_launches) == (launches, graphs + 1)
 
 
+@pytest.mark.parametrize("generation", [8, 9])
+def test_a_graph_s_kernels_overlap_only_if_they_were_built_to_wait(gpu, generation):
+    program, before = netkiln.compile(MODEL, "cuda"), gpu.overlaps
+    gpu.generation = generation
+    for _ in range(2):
+        assert_close(program.run(FEED), EXPECTED)
+    assert (gpu.overlaps > before) == (generation == 9)
+
+
 def test_device_arrays_pass_without_a_copy_on_the_callers_stream(gpu, emulation):
     program, x = netkiln.compile(MODEL, "cuda"), Foreign(emulation, FEED["x"])
     program.run(FEED)

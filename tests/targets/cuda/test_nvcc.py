@@ -1,12 +1,14 @@
 """What needs NVIDIA's own compiler, and what needs a GPU as well."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 import netkiln
+from netkiln.cli import doctor
 from netkiln.targets.cuda import nvcc
 from netkiln.targets.cuda.device import Devices
 from tests.random_graphs import random_graph
@@ -26,6 +28,7 @@ BUILDS = {
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 QUICK = [("network", "sm_90"), ("integers", "sm_75")]
 SLOW = [(name, arch) for name in BUILDS for arch in ("sm_75", "sm_90") if (name, arch) not in QUICK]
+SLOW += [("network", "auto")]
 
 
 @pytest.fixture
@@ -39,6 +42,7 @@ def make(tmp_path):
         command = ["make", "-C", tmp_path / "build", f"NVCC={compiler}", *goals]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0 and "warning" not in done.stderr, done.stdout + done.stderr
+        return done.stdout
 
     def save_and_run(model, options, *goals):
         netkiln.compile(model, "cuda", **options).save(tmp_path / "build")
@@ -53,6 +57,37 @@ def make(tmp_path):
 )
 def test_nvcc_builds_and_links_the_export(make, name, arch):
     make(*BUILDS[name](), f"ARCH={arch}", "obj/run-check")
+
+
+def test_the_export_builds_for_every_family_and_keeps_ptx_for_later_ones(make):
+    run = make(cases.lookup(), {}, "clean")
+    for goals, real in (
+        ([], ["75", "80", "90", "100", "110", "120"]),
+        (["ARCH=sm_86 sm_89"], ["86", "89"]),
+        (["ARCH=native"], []),
+    ):
+        [command] = re.findall(r".* -c nk_plan.cu", run("-n", *goals))
+        known = subprocess.check_output([nvcc.find(), "--list-gpu-code"], text=True).split()
+        real = [x for x in real if f"sm_{x}" in known]
+        assert re.findall(r"code=sm_(\d+)", command) == real
+        assert re.findall(r"code=compute_(\d+)", command) == real[-1:]
+        assert ("-arch=native" in command) == (not real)
+
+
+@pytest.mark.parametrize(
+    ("supported", "said"),
+    [(12080, "supports CUDA 12.8, which is too old for nvcc's release 13.1"), (13000, None)],
+)
+def test_doctor_names_a_driver_that_is_too_old(supported, said, tmp_path, monkeypatch):
+    source = f"int cuDriverGetVersion(int *version) {{ *version = {supported}; return 0; }}"
+    command = ["cc", "-shared", "-x", "c", "-", "-o", tmp_path / "libcuda.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    (tmp_path / "nvcc").write_text("#!/bin/sh\necho Cuda compilation tools, release 13.1, V13.1.80")
+    (tmp_path / "nvcc").chmod(0o755)
+    monkeypatch.setenv("NVCC", str(tmp_path / "nvcc"))
+    monkeypatch.setattr(nvcc, "_DRIVER", str(tmp_path / "libcuda.so"))
+    [row] = [doctor._check(probe) for name, _, probe in doctor._PROBES if name == "GPU driver"]
+    assert row["ok"] == (said is None) and (said or "supports CUDA 13.0") in row["detail"]
 
 
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="there is a driver")

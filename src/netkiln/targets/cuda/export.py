@@ -8,7 +8,7 @@ from netkiln.runtime.build import Build
 from netkiln.runtime.templates import source
 from netkiln.targets.cuda.code import render
 from netkiln.targets.cuda.kernels.tiles import MAX_SHARES
-from netkiln.targets.cuda.options import Options
+from netkiln.targets.cuda.options import FAMILIES, Options
 from netkiln.targets.cuda.plan import CONTROL_BYTES, STATUSES, Plan
 
 #: Some shapes leave variables of a template unused, and sums that must wrap are unsigned (68).
@@ -46,6 +46,7 @@ def build(graph: Graph, options: Options) -> Build:
         "Makefile.j2",
         name=model.name,
         arch=options.arch,
+        families=FAMILIES,
         flags=shlex.join([*_FLAGS, "-Xcompiler", "-fPIC"]),
         headers=[path for path in files if path.endswith((".h", ".cuh"))],
         sources=[*own, "nk_runtime.cu", *interface.SOURCES],

@@ -15,6 +15,7 @@ from netkiln.targets.cuda.narrow import MAX_ELEMENTS, NarrowFrame
 
 #: The workspace starts with this much room for nk_control.
 CONTROL_BYTES = 2048
+_PREFETCHED_BYTES = 16 << 20
 STATUSES = {
     "NO_GPU": "there is no NVIDIA GPU with a driver as recent as the CUDA runtime",
     "NO_GPU_MEMORY": "the GPU has too little memory",
@@ -80,6 +81,7 @@ class Plan(plan.Plan[Code]):
             launches=step.code.launches(passed.values()),
             sizes=[(name, self._size(size)) for size, name in frame.sizes.items()],
             checks=bool(frame.checks),
+            prefetched=_prefetched(frame),
         )
 
     def _start_kernel(self, step: Step[Code], number: int, name: str, status: str | None) -> str:
@@ -98,6 +100,13 @@ def _code(frame: Frame) -> Code:
     if isinstance(anchor.op, TopK):
         return ranks.code(frame)
     return windows.code(frame) if windows.takes(anchor) else plain.code(frame)
+
+
+def _prefetched(frame: Frame) -> list[tuple[str, int]]:
+    """The weights that a kernel asks for while it waits. Of a table it may need only a few rows."""
+    whole = (x for x in frame.pointers if x.buffer.space == "weights" and x.start == 0)
+    sizes = [(frame.pointers[x], dims.estimate(x.buffer.nbytes)) for x in whole]
+    return [] if frame.checks else [x for x in sizes if x[1] <= _PREFETCHED_BYTES]
 
 
 def _uses_control(step: Step[Code]) -> bool:

@@ -16,6 +16,7 @@ from netkiln.runtime.native import NativeRunner
 from netkiln.targets.cuda import nvcc
 from netkiln.targets.cuda.arrays import Borrowed, DeviceArray
 from netkiln.targets.cuda.device import DEFAULT_STREAM, Devices
+from netkiln.targets.cuda.options import PRESENT
 from netkiln.targets.cuda.pool import Pool
 
 # Version 1 of the interface in nk_runtime.cu. Saved builds carry it, so it never changes.
@@ -54,7 +55,7 @@ class _Library(NativeRunner):
         self._pool = Pool(self._devices)
         present = self._devices.architectures()
         machines = [f"-gencode=arch=compute_{x},code=sm_{x}" for x in present]
-        machines = machines if recipe["arch"] == "native" else [f"-arch={recipe['arch']}"]
+        machines = machines if recipe["arch"] in PRESENT else [f"-arch={recipe['arch']}"]
         path = nvcc.shared_library(folder, recipe["sources"], [*recipe["flags"], *machines])
         super().__init__(path, folder, recipe)
         #: The kernels rely on a range narrower than the type's, which only the host checks.

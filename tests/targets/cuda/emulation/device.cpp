@@ -12,7 +12,7 @@
 
 #include "cuda_runtime.h"
 
-dim3 threadIdx, blockIdx, gridDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
@@ -33,6 +33,7 @@ void *scheduler[5];
 const Work *work;
 const char *problem;
 int votes, verdict;
+size_t awaited;
 uint4 *shared;
 size_t shared_bytes;
 
@@ -109,18 +110,19 @@ const auto as_unsigned = [](uint32_t bits) -> int { return (uint8_t)bits; };
 } // namespace
 
 /* Returns NULL, or what the kernel did wrong. */
-const char *emulated_grid(const cudaLaunchConfig_t &config, const Work &kernel) {
+const char *emulated_grid(const cudaLaunchConfig_t &config, const Work &kernel, bool overlaps) {
     static unsigned launches;
     static char *end = (char *)mmap(0, SHARED + 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + SHARED;
     mprotect(end, 4096, PROT_NONE);
     shared_bytes = config.dynamicSmemBytes, shared = (uint4 *)(end - shared_bytes);
-    work = &kernel, problem = nullptr, gridDim = config.gridDim, launches++;
+    work = &kernel, problem = nullptr, blockDim = config.blockDim, gridDim = config.gridDim, awaited = 0, launches++;
     const size_t blocks = (size_t)gridDim.x * gridDim.y;
     for (size_t i = 0; i < blocks && !problem; i++) {
         const size_t block = launches % 2 ? i : blocks - 1 - i;
         blockIdx = dim3(block % gridDim.x, block / gridDim.x, 0);
         run_block(config.blockDim.x, i % 2);
     }
+    if (!problem && overlaps && awaited != blocks * blockDim.x) problem = "a thread did not await the kernel before";
     if (problem)
         for (Fibre &fibre : fibres) fibre.started = false;
     return problem;
@@ -141,6 +143,8 @@ const Offer *emulated_exchange(Offer mine) {
     return table + threadIdx.x / 32 * 32;
 }
 
+bool nk_await_previous() { return awaited++, true; }
+void nk_prefetch_line(const void *address) { emulated_require(*(volatile const char *)address | 1, ""); }
 uint4 *nk_shared_memory() { return shared; }
 
 void nk_copy_start(uint4 *slot, const void *source, bool inside) {

@@ -11,7 +11,7 @@
 #define __builtin_assume(condition) emulated_require(condition, "a false assumption")
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-extern dim3 threadIdx, blockIdx, gridDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 /* What each lane of a warp has offered to the others. */
 struct Offer { uint64_t words[6]; };
@@ -19,6 +19,8 @@ struct Offer { uint64_t words[6]; };
 void emulated_stop(const char *reason);
 int __syncthreads_or(int);
 const Offer *emulated_exchange(Offer mine);
+bool nk_await_previous();
+void nk_prefetch_line(const void *address);
 uint4 *nk_shared_memory();
 void nk_copy_start(uint4 *slot, const void *source, bool inside);
 void nk_copy_commit();

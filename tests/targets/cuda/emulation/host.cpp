@@ -15,14 +15,14 @@ struct Switches {
     int64_t has_driver = 1, processors = 132, generation = 9, capacity = INT64_MAX, kernels_fault = 0;
     int64_t calls_until_failure = 0; /* 0 for never */
     int64_t dead_stream = -1;
-    int64_t allocated = 0, handles = 0, launches = 0, graph_launches = 0, waits = 0, copies = 0, last_stream = 0;
+    int64_t allocated = 0, handles = 0, launches = 0, graph_launches = 0, waits = 0, copies = 0, last_stream = 0, overlaps = 0;
 };
 extern "C" { Switches emulated; }
 
-struct Launch { cudaLaunchConfig_t config; std::shared_ptr<Work> work; };
+struct Launch { cudaLaunchConfig_t config; std::shared_ptr<Work> work; bool follows, overlaps; };
 struct Graph { std::vector<std::shared_ptr<Launch>> chain; };
 struct Event {};
-const char *emulated_grid(const cudaLaunchConfig_t &, const Work &);
+const char *emulated_grid(const cudaLaunchConfig_t &, const Work &, bool overlaps);
 
 namespace {
 
@@ -55,7 +55,7 @@ cudaError_t check(const cudaLaunchConfig_t &config, const void *kernel) {
 
 void run(const Launch &launch) {
     if (!launch.work->addresses_fit || emulated.kernels_fault) pending = cudaErrorIllegalAddress;
-    else if (const char *problem = emulated_grid(launch.config, *launch.work))
+    else if (const char *problem = emulated_grid(launch.config, *launch.work, launch.overlaps))
         fprintf(stderr, "emulated kernel: %s\n", problem), pending = cudaErrorLaunchFailure;
 }
 
@@ -90,6 +90,8 @@ const char *cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int *count) { CALL; return *count = 1, cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int *version) { CALL; return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *found, void (*)(char *, const char *, size_t)) { CALL; return found->ptxVersion = 10 * emulated.generation, cudaSuccess; }
 cudaError_t cudaGetDevice(int *device) { CALL; return *device = 0, cudaSuccess; }
 cudaError_t cudaSetDevice(int device) { CALL; return device ? cudaErrorInvalidValue : cudaSuccess; }
 cudaError_t cudaDeviceSynchronize() { CALL; return wait(); }
@@ -155,11 +157,19 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status)
 cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t *node, cudaGraph_t graph, const cudaGraphNode_t *before, size_t count, const cudaKernelNodeParams *given) {
     CALL;
     auto &chain = graph->chain;
-    if (count != !chain.empty() || (count && *before != chain.back().get())) return cudaErrorInvalidValue;
+    if (count && (chain.empty() || *before != chain.back().get())) return cudaErrorInvalidValue;
     const cudaLaunchConfig_t config = {given->gridDim, given->blockDim, given->sharedMemBytes, nullptr};
     if (cudaError_t error = check(config, given->func)) return error;
     const std::shared_ptr<Work> work(binders.at(given->func)(given->func, given->kernelParams));
-    *node = chain.emplace_back(new Launch{config, work}).get();
+    *node = chain.emplace_back(new Launch{config, work, count || chain.empty()}).get();
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphAddDependencies(cudaGraph_t graph, const cudaGraphNode_t *from, const cudaGraphNode_t *to, const cudaGraphEdgeData *, size_t) {
+    CALL;
+    const auto &chain = graph->chain;
+    if (chain.size() < 2 || *from != chain.end()[-2].get() || *to != chain.back().get()) return cudaErrorInvalidValue;
+    (*to)->follows = (*to)->overlaps = true, emulated.overlaps++;
     return cudaSuccess;
 }
 
@@ -172,7 +182,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     CALL;
     emulated.graph_launches++;
     use(stream);
-    for (auto &launch : graph->chain) run(*launch);
+    for (auto &launch : graph->chain) {
+        if (!launch->follows) return cudaErrorInvalidValue;
+        run(*launch);
+    }
     return cudaSuccess;
 }
 

@@ -32,6 +32,14 @@ template <int N, typename T> NK_DEVICE void nk_write(T *first, const nk_run_of<T
     *(nk_run_of<T, N> *)first = run;
 }
 
+/* The whole grid starts to bring weights into the L2 cache. */
+NK_DEVICE void nk_prefetch(const void *weights, int bytes) {
+    const unsigned LINE = 128, lines = (bytes + LINE - 1) / LINE, block = blockIdx.y * gridDim.x + blockIdx.x;
+#pragma unroll 1
+    for (unsigned i = block * blockDim.x + threadIdx.x; i < lines; i += gridDim.x * gridDim.y * blockDim.x)
+        nk_prefetch_line((const char *)weights + i * LINE);
+}
+
 /* Combines the values of LANES threads that lie STRIDE apart, for each of them. All THREADS threads
    of the block must call it. */
 template <int THREADS, int LANES, int STRIDE, typename T, typename Combine>

@@ -10,6 +10,24 @@
 #define NK_TENSOR_CORES false
 #endif
 
+/* From sm_90 on, a graph starts each kernel while the one before it still runs (programmatic
+   dependent launch). This waits for that one's results, and lets the next start in turn.
+
+   It is always true, but the compiler cannot tell. Otherwise it would move loads through
+   __restrict__ pointers ahead of the wait. */
+NK_DEVICE bool nk_await_previous() {
+    unsigned one = 1;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, %%nctaid.z;"
+                 : "=r"(one)::"memory");
+#endif
+    return one == 1;
+}
+
+NK_DEVICE void nk_prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 NK_DEVICE uint4 *nk_shared_memory() {
     extern __shared__ uint4 nk_shared[];
     return nk_shared;

@@ -1,5 +1,5 @@
 /* One call of the model: the weights' upload, tensors that lie on the host, and the CUDA graph. */
-#include "nk_runtime.h"
+#include "nk_kernels.cuh"
 
 #include <stdio.h>
 #include <string.h>
@@ -89,6 +89,11 @@ struct Resident {
 std::mutex &guard = *new std::mutex;
 std::list<Resident> &residents = *new std::list<Resident>;
 
+__global__ void copy_bytes(char *to, const char *from, size_t bytes) {
+    const size_t i = (size_t)blockIdx.x * COPY_THREADS + threadIdx.x;
+    if (nk_await_previous() && i < bytes) to[i] = from ? from[i] : 0;
+}
+
 int upload(Resident &made, cudaStream_t stream) {
     NK_TRY(NK_CUDA(cudaDeviceGetAttribute, &made.processors, cudaDevAttrMultiProcessorCount,
                    made.device));
@@ -116,7 +121,12 @@ int check_out(const char *source, cudaStream_t stream, Resident *&found, std::li
 }
 
 int record(nk_queue queue, cudaGraphExec_t &result) {
-    nk_chain chain = {};
+    /* Kernels that were built for an older GPU do not wait for one another, whatever they run on. */
+    cudaFuncAttributes built;
+    int driver;
+    NK_TRY(NK_CUDA(cudaFuncGetAttributes, &built, copy_bytes));
+    NK_TRY(NK_CUDA(cudaDriverGetVersion, &driver));
+    nk_chain chain = {nullptr, nullptr, built.ptxVersion >= 90 && driver >= NK_OVERLAPS_SINCE};
     NK_TRY(NK_CUDA(cudaGraphCreate, &chain.graph, 0));
     queue.chain = &chain;
     int status = NK(enqueue)(&queue);
@@ -231,11 +241,6 @@ int release(const char *source) {
         return true;
     });
     return status;
-}
-
-__global__ void copy_bytes(char *to, const char *from, size_t bytes) {
-    const size_t i = (size_t)blockIdx.x * COPY_THREADS + threadIdx.x;
-    if (i < bytes) to[i] = from ? from[i] : 0;
 }
 
 } // namespace
