@@ -186,8 +186,9 @@ struct nk_product {
     }
 
     /* Computes tile number `tile` of a rows x columns result, and calls finish(row, group, sums)
-       for each group of WIDTH columns. With SPLIT, blockIdx.y picks a share of the depth. */
-    template <int WIDTH, bool SPLIT, typename Left, typename Right, typename Finish>
+       for each group of WIDTH columns. With SPLIT, blockIdx.y picks a share of the depth.
+       The loop over the depth is unrolled UNROLL times. */
+    template <int WIDTH, bool SPLIT, int UNROLL, typename Left, typename Right, typename Finish>
     NK_DEVICE void run(unsigned tile, int rows, int columns, int depth, Left left, Right right,
                        Finish finish, uint4 *shares, unsigned *counters) {
         const unsigned tiles_across = (columns + COLUMNS - 1) / COLUMNS;
@@ -204,7 +205,7 @@ struct nk_product {
 
         Sums sums;
         clear(sums);
-#pragma unroll 1
+#pragma unroll UNROLL
         for (int ahead = 0; ahead < count + STAGES - 1; ahead++) {
             const int step = ahead - (STAGES - 1);
             if (step >= 0) {

@@ -24,6 +24,9 @@ from netkiln.targets.cuda.kernels.tiles import Tile
 _MIN_COLUMNS = 2
 #: An open number of rows gets a kernel for each of these, unless its least is larger.
 _MANY_ROWS, _FEW_ROWS = 1 << 15, 64
+#: Gathering an operand element by element is nearly all index arithmetic, which folds away if the
+#: depth is unrolled. This is enough for a 7 x 7 filter over four channels.
+_UNROLLED_DEPTH = 196
 
 
 class Math(NamedTuple):
@@ -168,6 +171,8 @@ class Product(CudaOp):
         finish = Block(frame)
         finish.finish(result, c.cast(self.math.sum, self.result.dtype, "sums[lane]"))
         count = frame.text(self._tiles(tile))
+        steps = tile.steps(dims.bounds(self.depth)[1] * self.math.left.itemsize)
+        is_short = isinstance(self.depth, int) and self.depth <= _UNROLLED_DEPTH
         return cuda.render(
             "product.cu.j2",
             math=self.math.name,
@@ -176,6 +181,7 @@ class Product(CudaOp):
             batched=batches != 1,
             own_tile="blockIdx.x" if batches == 1 else f"blockIdx.x % (unsigned){count}",
             split=split,
+            unroll=steps + tile.stages if is_short and not (self.stored or split) else 1,
             shares="(uint4 *)scratch, control->arrivals" if split else "nullptr, nullptr",
             sum=c.ctype(self.math.sum),
             left=_operand(frame, x, left, tests, run, self.math.left),
