@@ -1,6 +1,7 @@
 """The memory plan: intermediates share one arena, and constants one block of weights."""
 
 import hashlib
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 
 from netkiln.codegen.places import Buffer
 from netkiln.ir import Dim, dims
+from netkiln.ir.arrays import rows_in_pieces
+from netkiln.runtime import spill
 
 ALIGNMENT = 64
 
@@ -94,13 +97,16 @@ class _Slots:
 def pack_weights(buffers: Iterable[Buffer]) -> tuple[bytes, dict[Buffer, int]]:
     """The constants among `buffers`, in the order of their first use, and each one's offset.
     Those with the same bytes lie in one place."""
-    offsets, pieces, size, places = {}, [], 0, dict[bytes, int]()
+    offsets, places, block = {}, dict[bytes, int](), io.BytesIO()
     for buffer in dict.fromkeys(buffers):
         if buffer.value is not None:
-            data = np.ascontiguousarray(buffer.value).reshape(-1).view(np.uint8)
-            if (key := hashlib.sha256(data.data).digest()) not in places:
-                places[key] = size
-                pieces += [data.data, memoryview(bytes(-data.size % ALIGNMENT))]
-                size += aligned(data.size)
-            offsets[buffer] = places[key]
-    return b"".join(pieces), offsets
+            start, digest = block.tell(), hashlib.sha256()
+            for piece in rows_in_pieces(buffer.value):
+                block.write(data := np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+                digest.update(data)
+            block.write(bytes(-block.tell() % ALIGNMENT))
+            offsets[buffer] = places.setdefault(digest.digest(), start)
+            if offsets[buffer] != start:
+                block.truncate(block.seek(start))
+            spill.release()
+    return block.getvalue(), offsets

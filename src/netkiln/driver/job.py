@@ -25,7 +25,7 @@ from netkiln.ir.types import is_integer
 from netkiln.ops import TopK
 from netkiln.passes.pre_post_processing import PrePostProcessing
 from netkiln.passes.streamline import float_layers, is_quantized
-from netkiln.runtime import cache, folder, probes, progress, toolchain
+from netkiln.runtime import cache, folder, probes, progress, spill, toolchain
 from netkiln.runtime.build import Build
 
 
@@ -87,6 +87,7 @@ class Job:
         @memoize
         def last() -> Graph:
             for name, graph in stages:
+                spill.spill(graph)
                 if name == "streamline" and is_quantized(self.graph):
                     notes["float_layers"] = float_layers(graph)
             # The reference is what the rewrites are judged by, so it runs none of them.
@@ -100,7 +101,9 @@ class Job:
 
         machine = f"{toolchain.cores()} cores, {toolchain.machine()}"
         key = cache.key(self.graph.digest, self.target, repr(self.options), machine, _own_source())
+        spill.spill(self.graph)
         entry = cache.entry("build", key, fill)
+        spill.release()
         hardware = parts if self.target in targets.HARDWARE else None
         return Executable(entry, self.graph, self.checked_graph, hardware)
 
@@ -115,7 +118,8 @@ class Job:
     def _files(
         self, graph: Graph, parts: Callable[[], Partition], notes: Mapping[str, Any]
     ) -> dict[str, bytes]:
-        probed = probes.added(graph)
+        probed, outlined = probes.added(graph), json.dumps(outline.of(self.graph, graph)).encode()
+        spill.release()
         if self.target in targets.HARDWARE:
             build = hardware_build.compile(parts(), self.target, self.options)
         else:
@@ -123,7 +127,7 @@ class Job:
         tolerance = precision.tolerance(self.graph, build.report.get("precision", "f32"))
         about = {"model": graph.name, "target": self.target, "tolerance": tolerance}
         about["rankings"] = [name for name, y in self.graph.outputs.items() if _is_ranking(y)]
-        files = {**build.files, outline.PATH: json.dumps(outline.of(self.graph, graph)).encode()}
+        files = {**build.files, outline.PATH: outlined}
         build = replace(build, files=files, report={**about, **notes, **build.report})
         inputs, outputs = probed.input_types, probed.output_types
         return folder.assemble(build, self.target, inputs, outputs, self.graph.features)

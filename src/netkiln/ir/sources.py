@@ -32,6 +32,10 @@ class Constant(Op):
         view.flags.writeable = False
         object.__setattr__(self, "value", view)
 
+    def move_to(self, same: Array) -> None:
+        """Lets go of its memory for a read-only array with the same bits and strides."""
+        object.__setattr__(self, "value", same)
+
     @cached_property
     def digest(self) -> bytes:
         # Hashing in memory order spares a transposed weight its copy.

@@ -10,7 +10,8 @@ from math import prod
 import numpy as np
 
 from netkiln.ir import Array, Graph, Node, Shared, dims
-from netkiln.ir.types import is_float
+from netkiln.ir.arrays import BFLOAT16, FLOAT16, exact_type
+from netkiln.ir.types import is_float, is_half
 from netkiln.ops import (
     Bits,
     Cast,
@@ -26,7 +27,7 @@ from netkiln.ops import (
     Threshold,
     build,
 )
-from netkiln.ops.quantized import scales_at_run_time
+from netkiln.ops.quantized import LARGE_MATRIX, scales_at_run_time
 from netkiln.passes.patterns import is_all, is_guard, value_of
 
 #: Scaling a larger bias apart from its sums could cancel the digits that matter.
@@ -102,6 +103,9 @@ def _with_scaled_weights(product: Node, x: Node, scale: Array, shared: Shared) -
     weights = value_of(product.inputs[1])
     if weights is None or shared(product.inputs[1]):
         return None
+    is_large = isinstance(product.op, MatMul) and weights.size >= LARGE_MATRIX
+    if is_large and is_half(exact_type(weights, BFLOAT16, FLOAT16)):
+        return None  # As they are, a target can store them in 16 bits.
     with np.errstate(all="ignore"):
         scaled = weights * scale
     largest = max(scaled.max(initial=0), -scaled.min(initial=0))

@@ -28,6 +28,7 @@ from netkiln.ops import (
     build,
 )
 from netkiln.passes import levels
+from netkiln.runtime import spill
 
 _NEVER_FOLDED = Input | Constant | Dequantize | BlockDequantize | Nested
 #: A fold may add this many elements to its operands'. Larger results are computed at run time.
@@ -60,7 +61,9 @@ def _evaluated(node: Node, operands: list[Array]) -> Array:
     added = 0 if isinstance(node.op, Constant) else max(dims.estimate(*node.shape) - given, 0)
     added *= node.dtype.itemsize
     limits.spend("folded_bytes", added, "folding would add at least {} bytes of constants")
-    return reference.evaluate(node, operands, {})
+    value = reference.evaluate(node, operands, {})
+    spill.release()
+    return value
 
 
 def folded(root: Node) -> Node:

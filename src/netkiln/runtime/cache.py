@@ -14,8 +14,8 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,7 +88,7 @@ def entry(kind: str, key: str, fill: Callable[[Path], object]) -> Entry:
     """The entry for `key`. If there is none, one process calls `fill` on an empty folder."""
     top = root()
     path = top / kind / key
-    try:
+    with errors_named():
         if found := _whole(path):
             return found
         from filelock import FileLock
@@ -103,9 +103,16 @@ def entry(kind: str, key: str, fill: Callable[[Path], object]) -> Entry:
                 _discard(path)
             made = _create(path, top / _SCRATCH, fill)
         _account(top, _size(path))
-    except OSError as error:
-        raise _unusable(top, error.strerror) from error
     return made
+
+
+@contextmanager
+def errors_named() -> Iterator[None]:
+    """For work on the cache's files."""
+    try:
+        yield
+    except OSError as error:
+        raise _unusable(root(), error.strerror) from error
 
 
 def usage() -> list[Usage]:

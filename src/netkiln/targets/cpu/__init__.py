@@ -8,6 +8,7 @@ from typing import Any
 from netkiln.codegen import c
 from netkiln.ir import Graph, Node
 from netkiln.ops.control import within_bodies
+from netkiln.runtime import spill
 from netkiln.runtime.build import Build, Runner
 from netkiln.runtime.toolchain import cpu_features
 from netkiln.targets.cpu import export, isa, lowering
@@ -34,6 +35,7 @@ def compile(graph: Graph, options: Options) -> Build:
     plan = None
     for alone in (replace(options, isa=name) for name in options.levels):
         chosen, lowered = Machine.of(alone, graph), lower(graph, alone)
+        spill.spill(lowered)
         plans[chosen.isa] = plan = Plan(lowered, chosen, plan)
     assert plan is not None
     arenas = [x.arena for x in plans.values()]

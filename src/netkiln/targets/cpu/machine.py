@@ -40,6 +40,11 @@ class Machine:
         )
 
     @property
+    def holds_weights(self) -> bool:
+        """Whether the model's weights stay in the cache between calls."""
+        return self.weight_rate == _RESIDENT_RATE
+
+    @property
     def lanes(self) -> int:
         return self.isa.lanes
 

@@ -40,8 +40,6 @@ _MAX_UNPACKED = 1 << 14
 _MIN_BF16_DEPTH = 64
 #: How many weights ahead a lone tile fetches.
 _LEAD = 2048
-#: One row does nothing but load weights. Fetches only slow that, if they fit in this many bytes.
-_LAST_CACHE = 16 << 20
 #: The most terms in one pass, and the most tiles whose totals wait between passes.
 _PASS = 1024
 _WAITING_TILES = 16
@@ -186,7 +184,16 @@ class _DenseDriver(Driver):
         for height in self.each_height():
             with out.outlined(f"tile{height}", "ahead"):
                 form = self.form(height, prefetch=self.prefetch)
-                out.do(function, form, *terms, "weights", pitch, "ahead", 0, "sums")
+                if height == 1 and not taps and self._streams_weights(w):
+                    row = f"nk_row_tile{self.tile.lanes}"
+                    out.do(row, self.form(1), "rows", run, "weights", pitch, "sums")
+                else:
+                    out.do(function, form, *terms, "weights", pitch, "ahead", 0, "sums")
+
+    def _streams_weights(self, w: Node) -> bool:
+        """Whether a call for one row would read float32 weights from memory."""
+        is_stored = isinstance(w.op, Constant) and not self.is_bf16
+        return is_stored and self.band == 0 and not self.machine.holds_weights
 
     def _weights(self, w: Node) -> str:
         """The first of this pass's."""
@@ -249,7 +256,7 @@ class _DenseDriver(Driver):
             ahead = text(self._weights(w), " + ", terms * tile.columns)
             return ahead, ceil_div(4 * tile.columns, tiles)
         if weight_bytes > cache:
-            pays = self.rows != 1 or weight_bytes > _LAST_CACHE
+            pays = self.rows != 1  # One row does nothing but load weights. Fetches only slow that.
             return (f"{self._weights(w)} + {_LEAD}", 4 * tile.columns) if pays else ("NULL", 0)
         once = x.shape[-1] == self.problem.depth and x.shape[:-1] == self.frame.anchor.shape[:-1]
         is_stream = once and self.frame.places[x].is_dense(x.shape)

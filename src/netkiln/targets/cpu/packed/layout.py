@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-import ml_dtypes
 import numpy as np
 
 from netkiln.codegen import c
@@ -14,7 +13,7 @@ from netkiln.ops.quantized import BitFields
 from netkiln.targets.cpu.writer import KernelWriter
 
 HEADER = "kernels/packed.h"
-BFLOAT16, FLOAT16, UINT8 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.uint8))
+UINT8 = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd
 
 import numpy as np
 
 from netkiln.ir import Array, DType, Node, Range, base_of, dims
+from netkiln.ir.arrays import BFLOAT16, FLOAT16, PIECE, exact_type, pieces
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32, is_half, is_integer
 from netkiln.ops import BlockDequantize, Constant, Reshape, Transpose, build
 from netkiln.ops.quantized import LARGE_MATRIX
 from netkiln.targets.cpu.gemm.problem import evened
-from netkiln.targets.cpu.packed.layout import BFLOAT16, FLOAT16, UINT8, Packing
+from netkiln.targets.cpu.packed.layout import UINT8, Packing
 
 #: A longer block is cut up, and each piece repeats its scale. All widths fill lines of this many.
 _MAX_BLOCK, _BLOCK_UNIT = 256, 16
 #: The least palette, which a processor looks up in registers.
 _ENTRIES = 16
-#: Large arrays are worked on in pieces of about this many elements, so that none is copied whole.
-_PIECE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -75,23 +73,23 @@ class Matrix:
     @property
     def density(self) -> float:
         """The share of its floats that are not zero."""
-        return float(sum(np.count_nonzero(x != 0) for x in _pieces(self.levels)) / self.levels.size)
+        return float(sum(np.count_nonzero(x != 0) for x in pieces(self.levels)) / self.levels.size)
 
     def packed(self, strips: int, lanes: int) -> tuple[Packing, list[Node]]:
         """The packing, and the operands: the strips, and then any palettes."""
         packing, heads = Packing(strips, lanes, self.bits, self._span, self.halves), []
         if self.scales is not None and (self.scales != 1).any():
-            packing = replace(packing, scales=_narrowest(self.scales, BFLOAT16, FLOAT16))
+            packing = replace(packing, scales=exact_type(self.scales, BFLOAT16, FLOAT16))
             heads.append(self.scales.astype(packing.scales))
         if self.zeros is not None and self.zeros.size == 1:
             packing = replace(packing, zero=float(self.zeros.astype(FLOAT32).item()) - self.low)
         elif self.zeros is not None:
             zeros = self.zeros.astype(FLOAT32) - self.low
-            packing = replace(packing, zeros=_narrowest(zeros, UINT8, BFLOAT16, FLOAT16))
+            packing = replace(packing, zeros=exact_type(zeros, UINT8, BFLOAT16, FLOAT16))
             heads.append(zeros.astype(packing.zeros))
         count = len(self.levels)
         result = packing.allocate(self.depth, count)
-        step = ceil_div(_PIECE, self.depth * packing.columns)
+        step = ceil_div(PIECE, self.depth * packing.columns)
         for panel in range(0, result.shape[1], step):
             first, end = panel * packing.columns, min((panel + step) * packing.columns, count)
             own = (self._of_blocks(head, first, end) for head in heads)
@@ -129,7 +127,7 @@ def _of_floats(levels: Array) -> Matrix | None:
     """Float32 weights that were trained or stored in 16 bits go back to those, and lose nothing."""
     if levels.shape[1] % 2 or not (levels.dtype == FLOAT32 or is_half(levels.dtype)):
         return None
-    kind = levels.dtype if is_half(levels.dtype) else _narrowest(levels, BFLOAT16, FLOAT16)
+    kind = levels.dtype if is_half(levels.dtype) else exact_type(levels, BFLOAT16, FLOAT16)
     fits = kind == FLOAT16 or (kind == BFLOAT16 and _is_normal(levels))
     return Matrix(levels, levels.shape[1], halves=kind) if fits else None
 
@@ -164,23 +162,8 @@ def _rows(x: Array, axes: tuple[int, ...]) -> Array:
     return np.moveaxis(x, axes, (0, 1)).squeeze(tuple(range(2, x.ndim))) if x.ndim else x
 
 
-def _pieces(x: Array) -> Iterator[Array]:
-    x = x.T if x.ndim > 1 and x.strides[0] < x.strides[-1] else x
-    return iter(np.array_split(np.atleast_1d(x), ceil_div(x.size, _PIECE)))
-
-
-def _narrowest(x: Array, *kinds: DType) -> DType:
-    """The first of `kinds` that holds every value exactly, or else float32."""
-
-    def holds(kind: DType, piece: Array) -> bool:
-        with np.errstate(all="ignore"):
-            return np.array_equal(piece.astype(kind).astype(FLOAT32), piece.astype(FLOAT32))
-
-    return next((kind for kind in kinds if all(holds(kind, y) for y in _pieces(x))), FLOAT32)
-
-
 def _is_normal(*arrays: Array | None) -> bool:
     """Whether none holds a denormal, which is for the float32 kernels to deal with."""
     least = np.finfo(FLOAT32).smallest_normal
-    pieces = (y.astype(FLOAT32) for x in arrays if x is not None for y in _pieces(x))
-    return not any(((y > -least) & (y < least) & (y != 0)).any() for y in pieces)
+    parts = (y.astype(FLOAT32) for x in arrays if x is not None for y in pieces(x))
+    return not any(((y > -least) & (y < least) & (y != 0)).any() for y in parts)

@@ -105,6 +105,24 @@ NK_INLINE const char *NK_N(nk_dense_tile)(nk_float_form form, const float *const
   return ahead;
 }
 
+/* The same for one row of one run, which only waits for its weights. It reads both halves of the
+   panel at once, because memory serves two streams faster than one. */
+NK_INLINE void NK_N(nk_row_tile)(nk_float_form form, const float *const *rows, int64_t length,
+                                 const float *panel, int64_t panel_pitch, float *restrict sums) {
+  const int second = form.vectors > 4 ? 0 : form.vectors; /* A narrow panel gets more sums. */
+  const int64_t half = length / 2;
+  nk_vector c[NK_MAX_SUMS];
+  NK_FOR(i, form.vectors + second) c[i] = (nk_vector){0};
+  NK_ROLLED
+  for (int64_t k = 0; k < half; k++, panel += panel_pitch) {
+    NK_N(nk_add_term)(form, c, rows, k, panel);
+    NK_N(nk_add_term)(form, c + second, rows, half + k, panel + half * panel_pitch);
+  }
+  if (length % 2) NK_N(nk_add_term)(form, c, rows, length - 1, panel + half * panel_pitch);
+  NK_FOR(j, second) c[j] += c[second + j];
+  NK_N(nk_store_tile)(form, c, 0, sums);
+}
+
 /* Sparse, with filters in the vectors: one `row` of blocks, for pixels that lie `pitch` apart. */
 NK_INLINE void NK_N(nk_block_sparse_tile)(nk_float_form form, const nk_sparse *w, int64_t row,
                                           const float *x, int64_t pitch, float *restrict sums) {
