@@ -76,11 +76,12 @@ def main() -> None:
     parser.add_argument("--compiling", action="store_true", help="measure the compiler instead")
     arguments = parser.parse_args()
     if arguments.compiling:
-        heads = ("time", "file", "weights", "interpreter", "peak above it", "weights / file")
+        heads = ("time", "file", "weights", "interpreter", "peak over it", "weights/file", "peak/file")
         rows = [measure_compiling(name) for name in arguments.models or _LARGE_MODELS]
-        return show_table(("model", *(f">{x}" for x in (*heads, "peak / file"))), rows)
-    rows = [measure(name) for name in arguments.models or _MODELS]
-    show_table(("model", ">weights", ">arena", *(f">{name}" for name in _OPENERS)), rows)
+    else:
+        heads = ("weights", "arena", *_OPENERS)
+        rows = [measure(name) for name in arguments.models or _MODELS]
+    show_table(("model", *(f">{head}" for head in heads)), rows)
 
 
 if __name__ == "__main__":

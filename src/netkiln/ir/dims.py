@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
 from math import prod
-from typing import Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 LARGEST_SIZE = 2**31 - 1
 #: Each `min` or `max` doubles the cases of a proof, so one that takes more steps is given up.
@@ -63,13 +63,22 @@ class Expr:
     def symbols(self) -> frozenset[Symbol]:
         return frozenset(atom for atom in atoms(self) if isinstance(atom, Symbol))
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process hashes names otherwise."""
+        return Expr, (self.terms,)
+
     def __add__(self, other: Dim) -> Dim:
-        return from_terms((*self.terms, *terms(other)))
+        return _sum(self, other if isinstance(other, Expr) else int(other))
 
     def __mul__(self, other: Dim) -> Dim:
-        return from_terms(
-            (tuple(sorted(m + n, key=str)), c * d) for m, c in self.terms for n, d in terms(other)
-        )
+        return _product(self, other if isinstance(other, Expr) else int(other))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -135,6 +144,19 @@ def from_terms(pairs: Iterable[tuple[Monomial, int]]) -> Dim:
     if not any(m for m, _ in kept):
         return total.get((), 0)
     return Expr(tuple(sorted(kept, key=lambda term: (not term[0], [*map(str, term[0])]))))
+
+
+# A model's layers repeat the same few shapes, so arithmetic on them is remembered.
+@lru_cache(maxsize=1 << 14)
+def _sum(a: Expr, b: Dim) -> Dim:
+    return from_terms((*a.terms, *terms(b)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _product(a: Expr, b: Dim) -> Dim:
+    return from_terms(
+        (tuple(sorted(m + n, key=str)), c * d) for m, c in a.terms for n, d in terms(b)
+    )
 
 
 def atoms(dim: Dim) -> Iterator[Atom]:
@@ -271,6 +293,7 @@ def _prove(dim: Dim, steps: Iterator[int]) -> bool:
     return False
 
 
+@lru_cache(maxsize=1 << 14, typed=True)
 def _floordiv(a: Dim, b: Dim) -> Dim:
     if a == b:
         return 1

@@ -5,6 +5,7 @@ for its checks. Each set moves to a nameless file in the cache, which is mapped 
 """
 
 import ctypes
+import gc
 import mmap
 import tempfile
 import weakref
@@ -39,6 +40,7 @@ def spill(graph: Graph) -> None:
         _maps[id(mapped)] = mapped
         for op, offset in zip(held, offsets, strict=True):
             op.move_to(np.ndarray(op.value.shape, op.value.dtype, mapped, offset, op.value.strides))
+        gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # glibc keeps freed arrays of up to 32 MB otherwise.
     release()
