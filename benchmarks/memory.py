@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from examples.generate import export
 
 import netkiln
 from benchmarks.models import CASES, FOLDER, model_path
+from examples.generate import export
 from netkiln.report.terminal import show_table, size
 
 _MODELS = ("resnet18", "resnet50", "mobilenet_v2", "minilm", "mlp")
@@ -76,7 +76,15 @@ def main() -> None:
     parser.add_argument("--compiling", action="store_true", help="measure the compiler instead")
     arguments = parser.parse_args()
     if arguments.compiling:
-        heads = ("time", "file", "weights", "interpreter", "peak over it", "weights/file", "peak/file")
+        heads = (
+            "time",
+            "file",
+            "weights",
+            "interpreter",
+            "peak over it",
+            "weights/file",
+            "peak/file",
+        )
         rows = [measure_compiling(name) for name in arguments.models or _LARGE_MODELS]
     else:
         heads = ("weights", "arena", *_OPENERS)

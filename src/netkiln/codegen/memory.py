@@ -108,5 +108,6 @@ def pack_weights(buffers: Iterable[Buffer]) -> tuple[bytes, dict[Buffer, int]]:
             offsets[buffer] = places.setdefault(digest.digest(), start)
             if offsets[buffer] != start:
                 block.truncate(block.seek(start))
-            spill.release()
+            if buffer.value.nbytes >= spill.LARGE_CONSTANT:
+                spill.release()
     return block.getvalue(), offsets

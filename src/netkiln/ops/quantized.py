@@ -126,6 +126,12 @@ class BitFields:
     axis: int
     count: int
 
+    def pack(self, levels: Array) -> Array:
+        """For uint8 levels that fill whole bytes."""
+        levels, step = levels.swapaxes(self.axis, -1), 8 // self.bits
+        fields = (levels[..., i::step] << i * self.bits for i in range(step))
+        return np.asarray(reduce(operator.or_, fields)).swapaxes(self.axis, -1)
+
     def unpack(self, data: Array) -> Array:
         shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
         levels = (data.swapaxes(self.axis, -1)[..., None] >> shifts) & ((1 << self.bits) - 1)

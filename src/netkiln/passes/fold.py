@@ -62,7 +62,8 @@ def _evaluated(node: Node, operands: list[Array]) -> Array:
     added *= node.dtype.itemsize
     limits.spend("folded_bytes", added, "folding would add at least {} bytes of constants")
     value = reference.evaluate(node, operands, {})
-    spill.release()
+    if any(np.asarray(x).nbytes >= spill.LARGE_CONSTANT for x in operands):
+        spill.release()
     return value
 
 

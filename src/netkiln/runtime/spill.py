@@ -5,7 +5,6 @@ for its checks. Each set moves to a nameless file in the cache, which is mapped 
 """
 
 import ctypes
-import gc
 import mmap
 import tempfile
 import weakref
@@ -20,9 +19,11 @@ from netkiln.ir.sources import Constant
 from netkiln.runtime import cache
 
 #: A constant moves if it has this many bytes, and all such together have the second number.
-_LARGE_CONSTANT, _LARGE_MODEL = 1 << 16, 32 << 20
+LARGE_CONSTANT, _LARGE_MODEL = 1 << 16, 32 << 20
 _ALIGNMENT = 64
 
+#: Without this call, glibc keeps the memory of freed arrays of up to 32 MB.
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 #: By their `id`.
 _maps = weakref.WeakValueDictionary[int, mmap.mmap]()
 
@@ -40,9 +41,6 @@ def spill(graph: Graph) -> None:
         _maps[id(mapped)] = mapped
         for op, offset in zip(held, offsets, strict=True):
             op.move_to(np.ndarray(op.value.shape, op.value.dtype, mapped, offset, op.value.strides))
-        gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)  # glibc keeps freed arrays of up to 32 MB otherwise.
     release()
 
 
@@ -51,13 +49,15 @@ def release() -> None:
     for reference in _maps.valuerefs():
         if (mapped := reference()) is not None:
             mapped.madvise(mmap.MADV_DONTNEED)
+    if _maps and _TRIM:
+        _TRIM(0)
 
 
 def _takes_memory(x: Array) -> bool:
     owner: Any = x
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    return x.nbytes >= _LARGE_CONSTANT and id(owner) not in _maps
+    return x.nbytes >= LARGE_CONSTANT and id(owner) not in _maps
 
 
 def _write(arrays: Sequence[Array], file: IO[bytes]) -> Iterator[int]:

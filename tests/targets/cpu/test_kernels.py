@@ -197,3 +197,10 @@ def test_a_product_broadcasts_its_batches(left, right, kind, is_constant):
     weights = {"w": w} if is_constant else {}
     model = make_model([node(kind, ["x", "w"], ["y"])], feed, weights=weights)
     check(model, feed, threads=1)
+
+
+@pytest.mark.parametrize("rows", [1, "rows"])
+def test_one_row_reads_large_float32_weights_in_two_halves(rows):
+    w, x = normal(1201, 900), normal(1, 1201)
+    model = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": (rows, 1201)}, weights={"w": w})
+    assert_close(netkiln.compile(model)(x), np.float32(np.float64(x) @ w))

@@ -59,7 +59,6 @@ OPERATORS: dict[tuple[str, str], Operator] = {}
 
 _REFUSED = {
     "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
-    "it decodes GGUF's layouts of weights": "DequantizePacked",
     "it decodes image files": "ImageDecoder",
     "it takes a map: give the model a tensor": "ai.onnx.ml.CastMap ai.onnx.ml.DictVectorizer",
 }

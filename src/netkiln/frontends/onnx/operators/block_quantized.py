@@ -1,19 +1,22 @@
-"""ONNX Runtime's weights of a few bits, with a scale for each block."""
+"""ONNX Runtime's and GGUF's weights of a few bits, with a scale for each block."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
+from netkiln.frontends.layers import gguf
 from netkiln.frontends.layers.arithmetic import narrowed
+from netkiln.frontends.onnx.files import element_type
 from netkiln.frontends.onnx.operators import products
 from netkiln.frontends.onnx.operators.indexing import gather
 from netkiln.frontends.onnx.operators.int8 import MICROSOFT
 from netkiln.frontends.onnx.registry import operator
-from netkiln.ir import Array, Node
+from netkiln.ir import Array, Expr, Node
 from netkiln.ir.errors import UnsupportedError
-from netkiln.ir.types import is_integer
+from netkiln.ir.types import is_float, is_integer
 from netkiln.ops import BlockDequantize, Constant, build
-from netkiln.ops.quantized import BitFields
+from netkiln.ops.quantized import LARGE_MATRIX, BitFields
 from netkiln.ops.shapes import expect
 
 #: The `accuracy_level` that lets a product round its activations to int8.
@@ -95,3 +98,25 @@ def gather_block_quantized(
     zeros = _stored(zero_points) if zero_points else None
     table = _weights(levels, _stored(scales), zeros, fields, block_size)
     return gather(table, indices, axis=gather_axis)
+
+
+@operator("DequantizePacked")
+def dequantize_packed(
+    x: Node, *, format: str, shape: tuple[int, ...], output_dtype: int = 1
+) -> Node:
+    layouts = {f"gguf:{name}": layout for name, layout in gguf.LAYOUTS.items()}
+    if (layout := layouts.get(format)) is None:
+        known = ", ".join(gguf.LAYOUTS)
+        raise UnsupportedError(f"it cannot decode {format!r}; quantise the model as one of {known}")
+    dtype, size = element_type(output_dtype), layout.weights
+    expect(is_float(dtype) and dtype.itemsize > 1, f"it cannot give {dtype.name}", x)
+    fills_blocks = len(shape) > 0 and min(shape) >= 0 and shape[-1] % size == 0
+    expect(fills_blocks, f"the rows of {list(shape)} must be whole blocks of {size} weights", x)
+    count = prod(shape) // size
+    fits = x.dtype == np.uint8 and x.rank == 1
+    fits = fits and (isinstance(x.shape[0], Expr) or x.shape[0] == count * layout.nbytes)
+    expect(fits, f"{list(shape)} in {format} takes a vector of {count * layout.nbytes} bytes", x)
+    blocks = layout.decode(build.reshape(x, (count, layout.nbytes)))
+    is_matrix = isinstance(x.op, Constant) and len(shape) == 2 and prod(shape) >= LARGE_MATRIX
+    packed = gguf.packed_matrix(blocks, shape) if is_matrix else None
+    return narrowed(packed or build.reshape(gguf.dequantized(blocks), shape), dtype)

@@ -7,6 +7,7 @@ from netkiln.ir.types import FLOAT32
 from netkiln.ops import Conv, MatMul
 from netkiln.passes import identities, layout
 from netkiln.passes.affine import before_jumps
+from netkiln.runtime import spill
 from netkiln.targets.cpu.cost import Offer
 from netkiln.targets.cpu.kernels import (
     block_sparse,
@@ -44,6 +45,7 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         pruned = (*planar_lowering.offers(node, machine), *block_sparse.offers(node, machine))
         room = granted.get((node.inputs[1].op, node.shape), 0)
         chosen = _best([*dense_offers(node), *pruned], room).build()
+        spill.release()
         return None if chosen is node else chosen
 
     graph = rewrite(graph, [cheapest])

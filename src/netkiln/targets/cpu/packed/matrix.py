@@ -12,7 +12,7 @@ from netkiln.ir.arrays import BFLOAT16, FLOAT16, PIECE, exact_type, pieces
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32, is_half, is_integer
 from netkiln.ops import BlockDequantize, Constant, Reshape, Transpose, build
-from netkiln.ops.quantized import LARGE_MATRIX
+from netkiln.ops.quantized import LARGE_MATRIX, BitFields
 from netkiln.targets.cpu.gemm.problem import evened
 from netkiln.targets.cpu.packed.layout import UINT8, Packing
 
@@ -119,8 +119,8 @@ class Matrix:
         levels = self.levels[first:end]
         if self.halves is not None or self.is_packed:
             return levels.astype(UINT8 if self.is_packed else self.halves, copy=False)
-        levels, fields = (levels.astype(np.int16) - self.low).astype(UINT8), 8 // self.bits
-        return np.asarray(sum(levels[:, i::fields] << i * self.bits for i in range(fields)))
+        levels = (levels.astype(np.int16) - self.low).astype(UINT8)
+        return BitFields(self.bits, 1, self.depth).pack(levels)
 
 
 def _of_floats(levels: Array) -> Matrix | None:
