@@ -10,6 +10,7 @@ from coremltools.models.neural_network import quantization_utils
 
 import netkiln
 from tests.coreml_models import builder, check, program, random
+from tests.onnx_models import assert_close
 
 X = random(4, 5, 5)
 
@@ -125,3 +126,18 @@ def test_a_palette_of_vectors():
     rows = [[lut[0, 0, i, part] for i in row] for row in indices for part in (0, 1)]
     x = random(4, 3)
     check(program(body, x.shape, version="iOS18"), {"x": x}, x * rows)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_large_palettised_matrix_stays_packed(groups):
+    indices, lut = np.random.default_rng(0).integers(0, 16, (128, 160)), random(groups, 1, 16, 1)
+
+    def body(x):
+        codes = indices.astype(types.nptype_from_builtin(types.string_to_builtin("uint4")))
+        return mb.linear(x=x, weight=mb.constexpr_lut_to_dense(indices=codes, lut=lut))
+
+    w = np.take_along_axis(lut[:, 0, :, 0].repeat(128 // groups, 0), indices, 1)
+    x = random(3, 160)
+    compiled = netkiln.compile(program(body, x.shape, version="iOS18"))
+    assert compiled.report["weight_bytes"] < 0.6 * indices.size
+    assert_close(compiled(x), x @ w.T)

@@ -188,7 +188,7 @@ def packed_matrix(blocks: Blocks, shape: tuple[int, ...]) -> Node | None:
     levels, scales, *offsets = (x.reshape(shape[0], -1) for x in values.values())
     if not all(np.isfinite(x).all() for x in (scales, *offsets)):
         return None
-    run, zeros = shape[1] // scales.shape[1], np.float32(blocks.zero)
+    run, zeros = shape[1] // scales.shape[1], np.array(blocks.zero, FLOAT32)
     for offset in offsets:
         # A run whose scale is zero holds nothing but its offset.
         levels = levels * (scales != 0).repeat(run, 1)
