@@ -166,7 +166,7 @@ OTHERS = {
     "Conv depthwise": Case("Conv", IMAGE, _normal(64, 1, 3, 3), **_PADDED, group=64),
     "ConvInteger": Case("ConvInteger", BYTE_IMAGE, _integers(64, 64, 64, 3, 3, dtype=np.uint8)),
     "ConvTranspose": Case("ConvTranspose", IMAGE, _normal(64, 64, 2, 2), **_HALVING),
-    "DFT": Case("DFT", Fed(MATRIX.value[..., None])),
+    "DFT": Case("DFT", Fed(MATRIX.value.reshape(250, 1024, 1))),
     "DequantizeLinear": Case("DequantizeLinear", BYTES, *_LEVELS),
     "Det": Case("Det", Fed(IMAGE.value[0] / 50 + np.eye(56, dtype=np.float32))),
     "DynamicQuantizeLinear": Case("DynamicQuantizeLinear", MATRIX, outputs=3),

@@ -29,7 +29,8 @@ _OPERATORS = {
 }  # fmt: skip
 _LIBM_NAMES = {"abs": "fabs", "rem": "fmod", "round": "rint"}
 _OURS = ("mul", "min", "max", "mod", "sign", "sigmoid")
-_VECTORISED = ("exp", "expm1", "log", "log1p", "pow", "sin", "cos", "atan", "tanh", "erf")
+_VECTORISED = ("exp", "expm1", "log", "log1p", "pow", "tanh", "erf")
+_TRIGONOMETRIC = ("sin", "cos", "asin", "acos", "atan")
 #: Functions whose result is always a value of the operands' type.
 _CLOSED = ("min", "max", "where", "eq", "lt", "le", "and", "or", "xor")
 
@@ -130,7 +131,7 @@ def _float_function(name: str, dtype: DType, operands: Sequence[str]) -> str:
         return f"nk_mul{suffix}({' * '.join([a] * (int(b[0]) - 1))}, {a})"
     if name == "pow" and b in ("0.5f", "(-0.5f)"):
         return f"nk_pow_halff({a})" if b == "0.5f" else f"(1.0f / nk_pow_halff({a}))"
-    ours = name in _OURS or (suffix and name in _VECTORISED)
+    ours = name in _OURS or (suffix and name in _VECTORISED + _TRIGONOMETRIC)
     callee = f"nk_{name}" if ours else _LIBM_NAMES.get(name, name)
     return f"{callee}{suffix}({', '.join(operands)})"
 

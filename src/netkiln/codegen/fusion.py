@@ -11,10 +11,11 @@ stored anyway moves into such a place, so it is not copied.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal, TypeAlias
 
+from netkiln.codegen import indices
 from netkiln.codegen.places import Buffer, Place, alias
 from netkiln.ir import Dim, Graph, Node, Op, TensorType, base_of, dims
 from netkiln.ops import (
@@ -162,6 +163,9 @@ class _Fuser:
         return Schedule(kernels, self.places, self.results)
 
     def fill(self, place: Place, node: Node, position: int) -> None:
+        match node:
+            case Node(Reshape(), [Node(Concat() | Scatter()) as x]) if place.is_dense(node.shape):
+                place, node = replace(place, strides=indices.dense_strides(x.shape)), x
         if node.type.size != 0:
             kernel = Kernel(node, place, position)
             self.kernels[kernel] = None

@@ -8,7 +8,7 @@ import numpy as np
 from netkiln.codegen import c, indices
 from netkiln.codegen.indices import Index
 from netkiln.codegen.nest import Accumulator, Loop, Nest, loops_over
-from netkiln.codegen.scalar import Block, Frame
+from netkiln.codegen.scalar import Block, Frame, Line
 from netkiln.ir import Dim, DType, Node, dims
 from netkiln.ir.types import FLOAT32, INT64, is_float
 from netkiln.ops import (
@@ -20,6 +20,7 @@ from netkiln.ops import (
     Pool,
     Reduce,
     Scatter,
+    Suppress,
     TopK,
     Window,
 )
@@ -43,6 +44,7 @@ def nests(frame: Frame) -> list[Nest]:
     if isinstance(anchor.op, Pad):
         return [nest.simplified() for nest in _borders(frame, anchor.op)]
     whole = {ArgReduce: _arg_reduce, Cumulative: _cumulative, Scatter: scatter, TopK: _top_k}
+    whole[Suppress] = _suppress
     return [whole.get(type(anchor.op), _reduction)(frame).simplified()]
 
 
@@ -180,6 +182,44 @@ def _top_k(frame: Frame) -> Nest:
         *((line,) for line in selection.splitlines()),
     )
     return Nest(loops, body)
+
+
+def _suppress(frame: Frame) -> Nest:
+    """Each candidate meets the boxes that were kept before it, until one overlaps it."""
+    node, out, kind = frame.anchor, Block(frame), frame.anchor.inputs[-1].dtype
+    ranked, counts, most, overlap, *corners = node.inputs
+    (loops, row), room = loops_over("i", node.shape[:-1]), node.shape[-1]
+
+    def apply(function: str, *operands: str) -> str:
+        return out.let(kind, c.function(function, kind, operands))
+
+    def slot(name: str) -> Line:
+        return frame.element(frame.kernel.place, (*row, indices.variable(name, room)))
+
+    def box(name: str) -> list[str]:
+        """Its corners, and its area."""
+        x = [out.operand(x, (*row, indices.variable(name, x.shape[-1]))) for x in corners]
+        return [*x, apply("mul", apply("sub", x[2], x[0]), apply("sub", x[3], x[1]))]
+
+    count, limit = out.operand(counts, (*row, 0)), out.value(most, ())
+    bound = out.value(overlap, ())
+    out.lines.append(("int64_t kept = 0;",))
+    out.lines.append((f"for (int64_t n = 0; n < {count} && kept < {limit}; n++) {{",))
+    number = out.value(ranked, (*row, indices.variable("n", ranked.shape[-1])))
+    own = box(number)
+    out.lines += [("int64_t m = 0;",), ("for (; m < kept; m++) {",)]
+    other = box(out.let(INT64, *slot("m")))
+    sides = []
+    for i in (0, 1):  # A corner that is NaN shows in the area.
+        low = out.let(kind, f"{own[i]} > {other[i]} ? {own[i]} : {other[i]}")
+        high = out.let(kind, f"{own[i + 2]} < {other[i + 2]} ? {own[i + 2]} : {other[i + 2]}")
+        sides.append(apply("max", apply("sub", high, low), c.literal(0, kind)))
+    shared = apply("mul", *sides)
+    ratio = apply("div", shared, apply("sub", apply("add", own[4], other[4]), shared))
+    out.lines += [(f"if ({ratio} > {bound}) break;",), ("}",)]
+    out.lines += [("if (m == kept) ", *slot("kept"), f" = {number}, kept++;"), ("}",)]
+    out.lines.append(("for (; kept < ", room, "; kept++) ", *slot("kept"), " = -1;"))
+    return Nest(loops, (), (), tuple(out.lines))
 
 
 def _borders(frame: Frame, op: Pad) -> list[Nest]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeAlias
 
+import numpy as np
+
 from netkiln.codegen import c, indices
 from netkiln.codegen.fusion import Kernel
 from netkiln.codegen.indices import Index
@@ -152,25 +154,47 @@ class Block:
     def selected(self, node: Node, axis: int, positions: list[Node], index: Index) -> Index:
         """The element of its first operand that a gather or scatter picks for `index`."""
         shape, end = node.inputs[0].shape, axis + max(x.rank for x in positions)
-        picked = (
-            self.checked(node, x, self.operand(x, index[axis:end]), size)
-            for x, size in zip(positions, shape[axis:], strict=False)
-        )
+        picked = []
+        for x, size in zip(positions, shape[axis:], strict=False):
+            at = indices.broadcast_index(index[axis:end], x.shape)
+            if (place := _evenly_spaced(x, at, size)) is None:
+                varies = end == len(index) and x.shape[-1:] not in ((), (1,))
+                place = self.checked(node, x, self.value(x, at), size, varies)
+            picked.append(place)
         return (*index[:axis], *picked, *index[end:])
 
-    def checked(self, node: Node, x: Node, value: str, size: Dim) -> Dim:
-        """A position in [0, size). The test has no branch, so the loop still vectorises."""
+    def checked(self, node: Node, x: Node, value: str, size: Dim, varies: bool = False) -> Dim:
+        """A position in [0, size). The test has no branch, so that the loop still vectorises,
+        unless the position `varies` along the last axis anyway."""
         name = f"v{next(self.frame.numbers)}"
         self.lines.append((f"int64_t {name} = {value};",))
-        if x.range.signed:
-            self.lines.append((f"{name} += {name} < 0 ? ", size, " : 0;"))
+        steps: list[Line] = [(f"{name} += {name} < 0 ? ", size, " : 0;")] * x.range.signed
         least = dims.bounds(size)[0]
         if not x.range.within(Range(-least, least - 1)):
             self.frame.checks[node] = None
             outside: Line = (f"(uint64_t){name} >= (uint64_t)(", size, ")")
-            self.lines.append(("failed |= ", *outside, ";"))
-            self.lines.append((f"{name} = ", *outside, f" ? 0 : {name};"))
+            steps.append(("failed |= ", *outside, ";"))
+            steps.append((f"{name} = ", *outside, f" ? 0 : {name};"))
+            if varies:
+                *parts, last = (part for step in steps for part in (" ", *step))
+                steps = [("if (NK_SELDOM(", *outside, ")) {", *parts, f"{last} }}")]
+        self.lines += steps
         return indices.variable(name, size)
+
+
+def _evenly_spaced(x: Node, index: Index, size: Dim) -> Dim | None:
+    """An element of constant positions within `size`, if it is linear in its `index`."""
+    if not isinstance(x.op, Constant) or x.type.size == 0 or x.range.signed:
+        return None
+    if not dims.at_most(x.range.high + 1, size):
+        return None
+    places, steps = x.op.value.astype(np.int64), []
+    for axis in range(x.rank):
+        gaps = np.diff(places, axis=axis)
+        steps.append(int(gaps.flat[0]) if gaps.size else 0)
+        if (gaps != steps[-1]).any():
+            return None
+    return int(places.flat[0]) + indices.dot(index, tuple(steps))
 
 
 def expressions(lines: Iterable[Line]) -> list[Dim]:

@@ -3,7 +3,7 @@
 from netkiln.ir.sources import Constant, Input
 from netkiln.ops.attention import Attention
 from netkiln.ops.cache import UpdateCache
-from netkiln.ops.composites import Composite, Mean, Normalize, Softmax
+from netkiln.ops.composites import Composite, LogSoftmax, Mean, Normalize, Softmax
 from netkiln.ops.control import If, Loop, Result
 from netkiln.ops.elementwise import Bits, Cast, Map
 from netkiln.ops.indexing import Gather, Scatter
@@ -13,6 +13,7 @@ from netkiln.ops.quantized import BlockDequantize, Dequantize, Quantize, Requant
 from netkiln.ops.reductions import ArgReduce, Cumulative, Reduce, TopK
 from netkiln.ops.resize import Resize
 from netkiln.ops.sources import Iota, Sizes
+from netkiln.ops.suppression import Suppress
 from netkiln.ops.trees import TreeEnsemble
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "If",
     "Input",
     "Iota",
+    "LogSoftmax",
     "Loop",
     "Map",
     "MatMul",
@@ -49,6 +51,7 @@ __all__ = [
     "Sizes",
     "Slice",
     "Softmax",
+    "Suppress",
     "Threshold",
     "TopK",
     "Transpose",

@@ -74,6 +74,23 @@ class Softmax(RoundedOnce):
         return build.div(powers, build.reduce("add", powers, [self.axis]))
 
 
+@dataclass(frozen=True)
+class LogSoftmax(RoundedOnce):
+    axis: int
+
+    def infer(self, *inputs: Node) -> TensorType:
+        return _float_along((self.axis,), *inputs)
+
+    def expand(self, *inputs: Node) -> Node:
+        """The largest term, 1, stays out of the sum, so that a small loss keeps its digits."""
+        (x,), axes = inputs, [self.axis]
+        shifted = build.sub(x, build.reduce("max", x, axes))
+        top = build.apply("eq", shifted, 0)
+        ties = build.sub(build.reduce("add", build.cast(top, x.dtype), axes), 1)
+        rest = build.reduce("add", build.where(top, 0, build.apply("exp", shifted)), axes)
+        return build.sub(shifted, build.apply("log1p", build.add(ties, rest)))
+
+
 class Moments(NamedTuple):
     """The mean and the variance are float64, and `centred` has the type of the data."""
 

@@ -18,6 +18,7 @@ from netkiln.ops import (
     Conv,
     Cumulative,
     Gather,
+    LogSoftmax,
     Map,
     MatMul,
     Mean,
@@ -91,7 +92,7 @@ def reordered(node: Node, order: Order) -> Op | None:
             return replace(op, axes=tuple(sorted(map(order.index, op.axes))))
         case Resize(axes):
             return replace(op, axes=tuple(replace(a, axis=order.index(a.axis)) for a in axes))
-        case Concat() | Softmax() | ArgReduce() | Cumulative() | TopK():
+        case Concat() | Softmax() | LogSoftmax() | ArgReduce() | Cumulative() | TopK():
             return replace(op, axis=order.index(op.axis))
         case Gather(axis) if [index.rank for index in node.inputs[1:]] == [1]:
             return None if isinstance(node.inputs[0].op, Constant) else Gather(order.index(axis))

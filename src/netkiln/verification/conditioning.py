@@ -108,7 +108,7 @@ class Conditioning:
     def _perturbed(self, node: Node) -> Node:
         """The error of a sum goes with the size of its terms, so its operands get the noise."""
         self._is_noisy = True
-        if not isinstance(node.op, ops.Map | ops.Softmax | ops.Dequantize):
+        if not isinstance(node.op, ops.Map | ops.Softmax | ops.LogSoftmax | ops.Dequantize):
             is_product = isinstance(node.op, ops.Conv | ops.MatMul)
             rounded_to = _OPERAND_TYPES.get(self._precision.split("+")[0]) if is_product else None
             noise = _Noise(self, _amplitude(rounded_to or node.dtype, _SUM_NOISE))

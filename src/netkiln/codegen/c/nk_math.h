@@ -17,6 +17,12 @@
 #define NK_WRAPS(bits, x) (x)
 #endif
 
+#if defined(__GNUC__) && !defined(__CUDACC__)
+#define NK_SELDOM(test) __builtin_expect(test, 0)
+#else
+#define NK_SELDOM(test) (test)
+#endif
+
 NK_INLINE uint32_t nk_bits(float x) {
     uint32_t bits;
     memcpy(&bits, &x, sizeof bits);
@@ -203,6 +209,23 @@ NK_INLINE float nk_atanf(float x) {
     return copysignf(p + (past_high ? 1.57079633f : past_low ? 0.785398163f : 0.0f), x);
 }
 
+/* The arcsine of a, from 0 to 1; but above 1/2, half of its arccosine. */
+NK_INLINE float nk_small_arcf(float a) {
+    float s = a > 0.5f ? 0.5f - 0.5f * a : a * a, root = sqrtf(s), r = a > 0.5f ? root : a;
+    float p = ((0.04124134f * s + 0.02477084f) * s + 0.04533791f) * s + 0.07496499f;
+    return (p * s + 0.16666717f) * s * r + r;
+}
+
+NK_INLINE float nk_asinf(float x) {
+    float arc = nk_small_arcf(fabsf(x));
+    return copysignf(fabsf(x) > 0.5f ? 1.57079633f - 2 * arc : arc, x);
+}
+
+NK_INLINE float nk_acosf(float x) {
+    float arc = copysignf(nk_small_arcf(fabsf(x)), x);
+    return fabsf(x) > 0.5f ? 2 * arc + (x < 0 ? 3.14159265f : 0.0f) : 1.57079633f - arc;
+}
+
 NK_INLINE float nk_tanhf(float x) {
     float s = nk_at_mostf(x * x, 72.0f);
     float p = ((1.0983282e-5f * s + 0.0029100825f) * s + 0.12887782f) * s + 1.0f;
@@ -223,12 +246,14 @@ NK_INLINE float nk_erff(float x) {
     return copysignf((1.0f - power) - power * (((q * r + 0.24022649f) * r + 0.6931472f) * r), x);
 }
 
-/* Floats to integers: toward zero, saturating, and NaN is 0. */
+/* Floats to integers: toward zero, saturating, and NaN is 0. Few processors convert vectors of
+   int64, so those take a branch. */
 
-#define NK_CONVERSION(F, T, name)                                                                  \
+#define NK_CONVERSION(F, f, T, name)                                                               \
     NK_INLINE T nk_##F##_to_##name(F x, T low, T high) {                                           \
-        T inside = (T)(((x > (F)low) & (x < (F)high)) ? x : 0);                                    \
-        return x <= (F)low ? low : x >= (F)high ? high : inside;                                   \
+        if (sizeof(T) == 8 && low && !NK_SELDOM(!(fabs##f(x) < (F)high))) return (T)x;             \
+        const F least = NK_UNSEEN((F)low), raised = least > x ? least : x;                         \
+        return (T)(x < (F)high ? raised : 0) | (x >= (F)high ? high : 0);                          \
     }
 
 /* The same in far fewer instructions, for limits that a float holds exactly. */
@@ -240,8 +265,8 @@ NK_INLINE int32_t nk_float_to_narrow(float x, float low, float high) {
    and by zero gives 0. A shift by a negative count, or by the width or more, moves all bits out. */
 
 #define NK_INTEGER_FUNCTIONS(T, U, name)                                                           \
-    NK_CONVERSION(float, T, name)                                                                  \
-    NK_CONVERSION(double, T, name)                                                                 \
+    NK_CONVERSION(float, f, T, name)                                                               \
+    NK_CONVERSION(double, , T, name)                                                               \
     NK_INLINE int nk_negative_##name(T a) { return a < 1 && a != 0; }                              \
     NK_INLINE int nk_minus_one_##name(T a) { return a < 1 && a == (T)-1; }                         \
     NK_INLINE T nk_div_##name(T a, T b) {                                                          \

@@ -7,8 +7,8 @@ import numpy as np
 from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.ir import Node
 from netkiln.ir.types import is_float
-from netkiln.ops import build
-from netkiln.ops.build import Operand, add, apply, clip, div, maximum, mul, sub, where
+from netkiln.ops import LogSoftmax, build
+from netkiln.ops.build import Operand, add, apply, clip, div, maximum, mul, where
 from netkiln.ops.shapes import expect
 
 
@@ -72,9 +72,4 @@ def gelu_tanh(x: Node) -> Node:
 
 
 def log_softmax(x: Node, axis: int) -> Node:
-    """The largest term, 1, stays out of the sum, so that a small loss keeps its digits."""
-    shifted = sub(widened(x), build.reduce("max", widened(x), [axis]))
-    top = apply("eq", shifted, 0)
-    ties = sub(build.reduce("add", build.cast(top, shifted.dtype), [axis]), 1)
-    rest = build.reduce("add", where(top, 0, apply("exp", shifted)), [axis])
-    return narrowed(sub(shifted, apply("log1p", add(ties, rest))), x.dtype)
+    return narrowed(LogSoftmax(build.axis_of(x, axis))(widened(x)), x.dtype)

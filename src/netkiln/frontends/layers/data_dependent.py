@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from netkiln.frontends.layers import control
-from netkiln.frontends.layers.rearranging import stack, take, take_along
+from netkiln.frontends.layers.rearranging import stack
 from netkiln.ir import Dim, Node, Shape, dims
 from netkiln.ir.types import BOOL, INT32, INT64
-from netkiln.ops import Cumulative, Gather, Iota, Scatter, TopK, build
-from netkiln.ops.build import add, apply, cast, div, maximum, minimum, mul, reshape, sub, where
+from netkiln.ops import Cumulative, Gather, Iota, Scatter, Suppress, TopK, build
+from netkiln.ops.build import add, apply, cast, div, maximum, reshape, sub, where
 
 #: Turns a scalar that cannot exceed a bound into a size.
 Measurer: TypeAlias = Callable[[Node, Dim], Dim]
@@ -78,42 +78,15 @@ def suppress_overlaps(
     """Greedy non-maximum suppression: a row of batch, class and box for each box that is kept.
 
     `corners` are the two low and the two high coordinates, each `[batch, 1, boxes]`. `scores` and
-    `live`, which tells the candidates, are `[batch, classes, boxes]`. Every class takes its next
-    box on the same trip, until none has a candidate left or each has `most`.
+    `live`, which tells the candidates, are `[batch, classes, boxes]`.
     """
     if 0 in scores.shape or most.range.high <= 0:
         return _zeros(0, 3)
     # Few boxes are candidates as a rule, so each class works on a list of its own, best first.
-    counts = build.reduce("add", cast(live, INT64), [2])
+    counts = build.reduce("add", cast(live, INT32), [2])
     longest = measure(maximum(build.reduce("max", counts, range(3)), 1), scores.shape[2])
     ranked = TopK(longest, 2)(where(live, maximum(scores, np.finfo(scores.dtype).min), -np.inf))
-    corners = [take_along(build.broadcast(x, scores.shape), ranked, 2) for x in corners]
-    shape, trips = ranked.shape, dims.minimum(longest, most.range.high)
-    live = apply("lt", build.positions(shape, 2), counts)
-    area = mul(sub(corners[2], corners[0]), sub(corners[3], corners[1]))
-
-    def goes_on(live: Node, done: Node) -> Node:
-        return apply(
-            "and", reshape(build.reduce("max", live, range(3)), ()), apply("lt", done, most)
-        )
-
-    def step(trip: Dim, states: list[Node]) -> list[Node]:
-        live, done = states[2], build.sizes([trip + 1], ())
-        places = cast(build.positions(shape, 2), INT32)
-        best = build.reduce("min", where(live, places, longest - 1), [2])
-        *own, own_area = (take_along(x, best, 2) for x in (*corners, area))
-        sides = (
-            sub(minimum(corners[i + 2], own[i + 2]), maximum(corners[i], own[i])) for i in (0, 1)
-        )
-        shared = mul(*(maximum(side, 0) for side in sides))
-        beaten = apply("lt", overlap, div(shared, sub(add(area, own_area), shared)))
-        gone = apply("or", beaten, apply("eq", places, best))
-        left = apply("and", live, apply("not", gone))
-        kept = where(take_along(live, best, 2), take_along(ranked, best, 2), -1)
-        return [goes_on(left, done), done, left, take(kept, 2, 0)]
-
-    start = [goes_on(live, _zeros()), _zeros(), live]
-    _, done, _, kept = control.loop(trips, start, step, conditional=True)
-    kept = build.move_axis(build.narrow(kept, 0, 0, measure(done, trips)), 0, 2)
+    room = dims.minimum(longest, most.range.high)
+    kept = Suppress(room)(ranked, counts, most, overlap, *corners)
     found = coordinates(true_positions(apply("le", 0, kept), measure), kept.shape)
     return stack([*found[:2], Gather(0)(kept, *found)], 1)

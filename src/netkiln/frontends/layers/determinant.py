@@ -8,25 +8,33 @@ from netkiln.ops import ArgReduce, build
 from netkiln.ops.build import apply, mul, narrow, where
 from netkiln.ops.shapes import expect
 
+#: A larger matrix drops its finished rows and columns after each third of its steps.
+_SMALL = 24
+
 
 def determinant(x: Node) -> Node:
     """Of each matrix on the last two axes."""
     expect(x.rank >= 2, "it takes square matrices", x)
     *batch, n, _ = x.shape
     matrix = widened(build.reshape(x, (*batch, n, n)))
-    rows = build.positions(matrix.shape, x.rank - 2)
 
     def eliminate(k: Dim, states: list[Node]) -> list[Node]:
         a, product = states
-        sizes = where(apply("le", k, rows), apply("abs", narrow(a, -1, k, 1)), -1)
+        rows = build.positions(a.shape, x.rank - 2)
+        column = narrow(a, -1, k, 1)
+        sizes = where(apply("le", k, rows), apply("abs", column), -1)
         chosen = ArgReduce("max", x.rank - 2)(sizes)
-        top = take_along(a, build.broadcast(chosen, (*batch, 1, n)), -2)
+        top = take_along(a, build.broadcast(chosen, (*batch, 1, a.shape[-1])), -2)
         pivot = narrow(top, -1, k, 1)
-        a = where(apply("eq", rows, chosen), narrow(a, -2, k, 1), a)
-        factors = where(apply("eq", pivot, 0), 0, build.div(narrow(a, -1, k, 1), pivot))
+        a, column = (where(apply("eq", rows, chosen), narrow(y, -2, k, 1), y) for y in (a, column))
+        factors = where(apply("eq", pivot, 0), 0, build.div(column, pivot))
         signed = where(apply("eq", chosen, k), pivot, apply("neg", pivot))
         return [build.sub(a, mul(factors, top)), mul(product, signed)]
 
-    one = build.broadcast(build.like(1, matrix), (*batch, 1, 1))
-    _, product = control.loop(n, [matrix, one], eliminate)
+    product = build.broadcast(build.like(1, matrix), (*batch, 1, 1))
+    while isinstance(n, int) and n > _SMALL:
+        matrix, product = control.loop(n // 3, [matrix, product], eliminate)
+        done, n = n // 3, n - n // 3
+        matrix = narrow(narrow(matrix, -1, done, n), -2, done, n)
+    _, product = control.loop(n, [matrix, product], eliminate)
     return narrowed(build.reshape(product, batch), x.dtype)

@@ -42,6 +42,8 @@ class InstructionSet:
     byte_cost: float = 10
     bit_costs: tuple[float, float] = (14, 14)
     has_bf16: bool = False
+    #: Whether its header converts vectors to and from float16 in one instruction.
+    converts_halves: bool = False
 
     def extended(self, name: str, **changes: Any) -> "InstructionSet":
         """Its features, flags, macros and tests add to this one's. Other changes replace."""
@@ -89,6 +91,7 @@ AVX2 = GENERIC.extended(
         "NK_HAS(nk_cpuid(7, 0).ebx, 1 << 5 | 1 << 8)",
     ],
     lanes=8,
+    converts_halves=True,
     byte_products="saturating",
     counts_nibbles=True,
     byte_cost=2.25,

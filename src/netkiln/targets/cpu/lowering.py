@@ -11,6 +11,11 @@ from netkiln.targets.cpu.kernels import (
     attention,
     dense,
     depthwise,
+    doubles,
+    gathers,
+    halves,
+    pools,
+    ranking,
     rows,
     selection,
     transpose,
@@ -20,7 +25,7 @@ from netkiln.targets.cpu.machine import Machine
 from netkiln.targets.cpu.packed import lowering as packed
 
 #: The first that takes a node gets it. What none takes becomes a plain loop nest.
-_KERNELS = (attention, rows, depthwise, dense, argmax, trees)
+_KERNELS = (attention, rows, depthwise, dense, doubles, argmax, ranking, halves, trees)
 
 
 def lower(graph: Graph, machine: Machine) -> Graph:
@@ -35,6 +40,7 @@ def lower(graph: Graph, machine: Machine) -> Graph:
     graph = rewrite(graph, [recognize.attention, identities.merge_views])
     graph = expand_interpolation(expand_layers(packed.lower(graph, machine), attention.claims))
     graph = selection.lower(integer.lower(graph, machine), machine)
+    graph = pools.lower(graph, machine)
     graph = expand(graph, lambda node: any(x.claims(node) for x in (rows, attention, trees)))
     graph = rewrite(graph, [rule, denormals.in_float64])
-    return transpose.lower(graph, machine)
+    return transpose.lower(rewrite(graph, gathers.RULES), machine)

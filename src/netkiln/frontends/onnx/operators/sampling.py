@@ -186,21 +186,27 @@ def _aligned(
 
 
 @operator("MaxRoiPool")
-def max_roi_pool(x: Node, rois: Node, *, pooled_shape: Ints, spatial_scale: float = 1) -> Node:
+def max_roi_pool(
+    x: Node, rois: Node, *, pooled_shape: Ints, spatial_scale: float = 1, context: Context
+) -> Node:
+    """Each bin is read as if it were the largest, by repeating its last pixel."""
     expect(x.rank == 4 and rois.rank == len(pooled_shape) == 2, "cannot pool these", x, rois)
     scaled = mul(floating(rois), spatial_scale)
     corners = mul(apply("sign", scaled), apply("floor", add(apply("abs", scaled), 0.5)))
-    y = Gather(0)(channels_last(x), cast(take(rois, 1, 0), INT64))
+    places, filled = [], []
     for axis, bins in enumerate(pooled_shape):
-        start, end = (reshape(take(corners, 1, i - axis), (rois.shape[0], 1, 1)) for i in (2, 4))
+        start, end = (unsqueeze(take(corners, 1, i - axis), [1, 2, 3, 4]) for i in (2, 4))
         step = div(build.maximum(add(sub(end, start), 1), 1), bins)
-        shape = (rois.shape[0], bins, x.shape[2 + axis])
-        place, pixel = (cast(positions(shape, i), start.dtype) for i in (1, 2))
-        first = add(apply("floor", mul(place, step)), start)
-        last = add(apply("ceil", mul(add(place, 1), step)), start)
-        within = unsqueeze(
-            apply("and", apply("le", first, pixel), apply("lt", pixel, last)), [3, 4]
+        place, size = cast(positions((bins,) * 5, 1 + axis), start.dtype), x.shape[2 + axis]
+        first, last = (
+            build.clip(cast(add(edge, start), INT64), 0, size)
+            for edge in (apply("floor", mul(place, step)), apply("ceil", mul(add(place, 1), step)))
         )
-        best = build.reduce("max", where(within, unsqueeze(y, [1]), -np.inf), [2])
-        y = build.transpose(squeeze(best, [2]), (0, 2, 1, 3))
+        longest = build.maximum(build.reduce("max", sub(last, first), range(5)), 1)
+        pixels = add(first, positions((context.measure(longest, size),) * 5, 3 + axis))
+        places.append(build.clip(build.minimum(pixels, sub(last, 1)), 0, size - 1))
+        filled.append(squeeze(apply("lt", first, last), [3]))
+    images = unsqueeze(cast(take(rois, 1, 0), INT64), [1, 2, 3, 4])
+    y = squeeze(build.reduce("max", Gather(0)(channels_last(x), images, *places), [3, 4]), [3, 4])
+    y = where(apply("and", *filled), y, 0)
     return channels_first(where(apply("eq", y, -np.inf), 0, y))

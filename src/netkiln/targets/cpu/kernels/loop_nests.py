@@ -9,6 +9,7 @@ from netkiln.codegen.nest import Loop, Nest
 from netkiln.codegen.scalar import Frame, expressions
 from netkiln.ir import Dim, dims
 from netkiln.ir.dims import ceil_div
+from netkiln.targets.cpu.gemm.problem import evened
 from netkiln.targets.cpu.kernel import Code
 from netkiln.targets.cpu.machine import Machine
 from netkiln.targets.cpu.writer import KernelWriter, trips
@@ -17,6 +18,10 @@ from netkiln.targets.cpu.writer import KernelWriter, trips
 _ITEMS = 32
 _RUN = 2048
 _TRANSPOSE_BLOCK = 32
+#: A reduction of this many vectors keeps four going at once, which hides a maximum's latency.
+_LONG_REDUCTION = 32
+#: The most results that wait in memory while their terms stream past.
+_COLUMNS = 512
 
 
 def code(frame: Frame, machine: Machine) -> Code:
@@ -47,19 +52,19 @@ class _NestWriter(KernelWriter):
     def arranged(self, nest: Nest, lanes: int) -> None:
         if not nest.inner and not nest.accumulators and not nest.step:
             return self._pointwise(nest)
+        offsets, last_inner = expressions(nest.step), nest.inner[-1:]
+        is_long = all(x.is_whole for x in last_inner) and _trips(last_inner) >= 2 * lanes
         if nest.loops and nest.accumulators:
             last, limits = nest.loops[-1], [d for x in nest.inner for d in (x.begin, x.end)]
-            free = last.symbol not in dims.symbols(*limits)
-            if free and _walks(last, expressions(nest.step)) and _trips([last]) >= 4:
-                return self._side_by_side(nest, 4 * lanes)
+            free = last.symbol not in dims.symbols(*limits) and _trips([last]) >= 4
+            if nest.combine and is_long:
+                free = free and _jumps(last, offsets) <= _jumps(*last_inner, offsets)
+            if free and _walks(last, offsets):
+                return self._side_by_side(nest, _width(nest, lanes))
         with self.shared(nest.loops):
-            last_inner = nest.inner[-1:]
-            if (
-                nest.combine
-                and all(x.is_whole for x in last_inner)
-                and _trips(last_inner) >= 2 * lanes
-            ):
-                self._in_lanes(nest, nest.combine, 2 * lanes)
+            if nest.combine and is_long:
+                vectors = 4 if _trips(last_inner) >= _LONG_REDUCTION * lanes else 2
+                self._in_lanes(nest, nest.combine, vectors * lanes)
             else:
                 self.lines += (
                     f"{c.ctype(a.dtype)} {a.name} = {a.start};" for a in nest.accumulators
@@ -135,6 +140,21 @@ def _trips(loops: Sequence[Loop]) -> int:
 def _walks(loop: Loop, offsets: list[Dim]) -> bool:
     """Whether `loop` steps through some tensor one element at a time."""
     return any(dims.coefficient(offset, loop.symbol) == 1 for offset in offsets)
+
+
+def _jumps(loop: Loop, offsets: list[Dim]) -> int:
+    """How many of `offsets` go by more than one element at each trip of `loop`."""
+    return sum(dims.coefficient(offset, loop.symbol) not in (0, 1) for offset in offsets)
+
+
+def _width(nest: Nest, lanes: int) -> int:
+    """How many results go side by side. A few vectors stay in registers if they make whole
+    blocks; otherwise, and where each step stores, long runs suit the memory better."""
+    count, few = nest.loops[-1].count, 4 * lanes
+    if _trips(nest.inner) < few or (count % few == 0 and nest.body):
+        return few
+    most = evened(count, _COLUMNS) if isinstance(count, int) else _COLUMNS
+    return ceil_div(most, few) * few
 
 
 def _blocked(nest: Nest, loop: Loop, size: int) -> tuple[list[Loop], Loop, Nest]:

@@ -9,7 +9,7 @@ from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Array, Node, dims
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32
-from netkiln.ops import Normalize, Softmax
+from netkiln.ops import LogSoftmax, Normalize, Softmax
 from netkiln.ops.composites import row_axis
 from netkiln.targets.cpu.kernel import Code, CpuOp, Lines
 from netkiln.targets.cpu.machine import Machine
@@ -26,6 +26,8 @@ _CYCLES = 12
 
 def _first_axis(node: Node) -> int | None:
     """Many very short rows are faster side by side, as plain loops."""
+    if isinstance(node.op, LogSoftmax):
+        node = Softmax(node.op.axis)(*node.inputs)
     if (axis := row_axis(node)) is None:
         return None
     short = dims.at_most(dims.product(node.shape[axis:]), _SHORT_ROW)
@@ -39,20 +41,23 @@ def claims(node: Node) -> bool:
 def lower(node: Node, machine: Machine) -> Node | None:
     axis = _first_axis(node)
     epsilon = node.op.epsilon if isinstance(node.op, Normalize) else None
-    return None if axis is None else Rows(node.type, axis, epsilon)(*node.inputs)
+    is_log = isinstance(node.op, LogSoftmax)
+    return None if axis is None else Rows(node.type, axis, epsilon, is_log)(*node.inputs)
 
 
 @dataclass(frozen=True)
 class Rows(CpuOp):
-    """Normalises the axes from `axis` on; or, with no `epsilon`, takes their softmax."""
+    """Normalises the axes from `axis` on; or, with no `epsilon`, takes their softmax or its log."""
 
     axis: int
     epsilon: float | None
+    is_log: bool = False
 
     def evaluate(self, *inputs: Array) -> Array:
         (x,) = inputs
         rows = x.reshape(*x.shape[: self.axis], dims.estimate(*x.shape[self.axis :]))
-        op = Softmax(self.axis) if self.epsilon is None else Normalize((self.axis,), self.epsilon)
+        softmax = (LogSoftmax if self.is_log else Softmax)(self.axis)
+        op = softmax if self.epsilon is None else Normalize((self.axis,), self.epsilon)
         return op.evaluate(rows).reshape(x.shape)
 
     def access(self, operand: int) -> Access:
@@ -71,7 +76,9 @@ class Rows(CpuOp):
         fill, drain = Block(frame), Block(frame)
         value = fill.value(frame.anchor.inputs[0], row + column)
         fill.lines.append(("row[", position, f"] = {value};"))
-        drain.finish(row + column, "row[", position, "] * scales[item - first]")
+        sign = "-" if self.is_log else "*"
+        drain.finish(row + column, "row[", position, f"] {sign} scales[item - first]")
+        kind = "log_" * self.is_log + "softmax" if self.epsilon is None else "normalize"
         padded = ceil_div(count, machine.lanes) * machine.lanes
         block = max(min(_BLOCK_FLOATS // max(dims.estimate(padded), 1), _BLOCK_ROWS), 1)
         block = min(block, max(dims.estimate(items), 1))
@@ -87,7 +94,7 @@ class Rows(CpuOp):
                 )
                 out.vectorised(along, fill)
             if self.epsilon is None:
-                out.do("nk_softmax_rows", "rows", "stop - first", padded, "scales")
+                out.do(f"nk_{kind}_rows", "rows", "stop - first", padded, "scales")
             else:
                 epsilon = c.literal(self.epsilon, FLOAT32)
                 out.do(
@@ -96,6 +103,5 @@ class Rows(CpuOp):
             with out.rolled("item", "stop", "first"):
                 out.line("const float *const row = rows + (item - first) * ", padded, ";")
                 out.vectorised(along, drain)
-        kind = "softmax" if self.epsilon is None else "normalize"
         cycles = _CYCLES * self.result.size // machine.lanes
         return replace(out.code(kind, items, cycles, "kernels/rows.h"), scratch=4 * block * padded)

@@ -7,7 +7,7 @@ from netkiln.codegen import indices
 from netkiln.codegen.fusion import Access
 from netkiln.codegen.nest import Loop, loops_over
 from netkiln.codegen.scalar import Block, Frame
-from netkiln.ir import Array, Graph, Node, Shared, dims, rewrite, walk
+from netkiln.ir import Array, Dim, Graph, Node, Shared, dims, rewrite, walk
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32
 from netkiln.ops import Cast, Gather, Map, Slice, Transpose, build
@@ -36,6 +36,7 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         if blocked := _in_blocks(node, machine):
             return blocked
         blocked = _in_blocks(_merged(node), machine)
+        blocked = blocked or _in_blocks(_merged(_last_axis_apart(node)), machine)
         return blocked and build.reshape(blocked, node.shape)
 
     return rewrite(graph, [rule]) if machine.lanes >= 4 else graph
@@ -62,6 +63,15 @@ def _merged(node: Node) -> Node:
     cuts = sorted(firsts)
     shape = tuple(dims.product(x.shape[a:b]) for a, b in pairwise((*cuts, x.rank)))
     return build.transpose(build.reshape(x, shape), tuple(map(cuts.index, firsts)))
+
+
+def _last_axis_apart(node: Node) -> Node:
+    """The same transpose in two, of which the second moves the operand's last axis alone."""
+    assert isinstance(node.op, Transpose)
+    (x,), order, last = node.inputs, node.op.order, node.rank - 1
+    others = build.transpose(x, (*(axis for axis in order if axis != last), last))
+    place = order.index(last)
+    return Transpose((*range(place), last, *range(place, last)))(others)
 
 
 def _span(count: int, machine: Machine) -> int:
@@ -100,17 +110,34 @@ class BlockTranspose(CpuOp):
                     out.let(f"first{axis}", dims.minimum(corner[axis], shape[axis] - span))
                     corner[axis] = indices.variable(f"first{axis}", shape[axis] - span + 1)
                 corner[axis] += within.index
+            run = {p.symbol.name: indices.variable("run", p.end)}
+            square = tuple(dims.substitute(i, run) for i in corner)
             fill, drain = Block(frame), Block(frame)
             value = fill.value(frame.anchor.inputs[0], tuple(corner[i] for i in self.view.inverse))
             fill.lines.append(("before[q][", p.index, f"] = {value};"))
             drain.finish(tuple(corner), "after[p - run][", q.index, "]")
-            out.line(f"_Alignas(64) float before[{q.end}][{p.end}], after[NK_LANES][{q.end}];")
-            with out.rolled("q", q.end):
-                out.vectorised((p,), fill)
+            x, place = frame.anchor.inputs[0], frame.kernel.place
+            source = frame.places.get(x) if x not in frame.kernel.members else None
+            # A side with no arithmetic, and with dense runs, is not staged.
+            if source and source.strides[self.view.order[self.read]] == 1:
+                start = frame.address(x, tuple(square[i] for i in self.view.inverse))
+                before = start, source.strides[self.view.order[self.written]]
+            else:
+                before = "&before[q][run]", p.end
+                out.line(f"_Alignas(64) float before[{q.end}][{p.end}];")
+                with out.rolled("q", q.end):
+                    out.vectorised((p,), fill)
+            stages = frame.kernel.root is not frame.anchor or place.strides[self.written] != 1
+            after: tuple[str, Dim] = "&after[0][q]", q.end
+            if stages:
+                out.line(f"_Alignas(64) float after[NK_LANES][{q.end}];")
+            else:
+                after = frame.text("&", *frame.element(place, square)), place.strides[self.read]
             with out.rolled("run", p.end, step="NK_LANES"):
                 with out.rolled("q", q.end, step="NK_LANES"):
-                    out.do("nk_transpose", "&before[q][run]", p.end, "&after[0][q]", q.end)
-                with out.rolled("p", "run + NK_LANES", "run"):
-                    out.vectorised((q,), drain)
+                    out.do("nk_transpose", *before, *after)
+                if stages:
+                    with out.rolled("p", "run + NK_LANES", "run"):
+                        out.vectorised((q,), drain)
         cycles = cost.TRANSPOSE * self.result.size // machine.lanes
         return out.code("transpose", trips(loops), cycles, "kernels/transpose.h")

@@ -72,6 +72,10 @@ NK_INLINE nk_floats nk_widen_float16(const void *from) {
   return x;
 }
 
+#define nk_narrow_float16(to, from)                           \
+  __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(nk_stored_halves *)(to)) \
+                                 : NK_REGISTER(nk_load_ints(from)))
+
 NK_INLINE nk_floats nk_widen_bfloat16(const void *from) {
   nk_words x;
   __asm__("vpmovzxwd %1, %0" : "=" NK_REGISTER(x) : "m"(*(const nk_stored_halves *)from));

@@ -6,6 +6,7 @@
 
 #include <float.h>
 
+#include "rows.h"
 #include "transpose.h"
 #define N NK_LANES
 
@@ -173,24 +174,17 @@ NK_INLINE void nk_weigh_in_place(nk_attention_form form, const float *weights, c
   }
 }
 
-/* e^x times 2^32, for x <= 0. No weight that float32 can hold is then denormal, and so slow. */
-NK_INLINE float nk_weight(float x) { return nk_half_expf(nk_at_leastf(x + x, -220.4f), -32); }
-
 /* Turns `rows` rows of scores from `first` up to `last` into weights, and moves each row's total
    and sums to its new peak. */
 NK_RARE void nk_softmax_step(float *restrict scores, int64_t pitch, int64_t rows, int64_t first,
                              int64_t last, float *restrict peaks, float *restrict totals,
                              float *restrict sums, int64_t width) {
+  const int64_t padded = (last - first + N - 1) / N * N;
   float factors[NK_MAX_SUMS] = {0};
   for (int64_t r = 0; r < rows; r++) {
     float *const row = scores + r * pitch;
-    nk_vector even = (nk_vector){0} + peaks[r], odd = even;
-    for (int64_t j = last; j % NK_PANEL; j++) row[j] = -INFINITY;
-    for (int64_t j = first; j < last; j += NK_PANEL) {
-      even = NK_N(nk_greater)(NK_LOAD(row + j), even);
-      odd = NK_N(nk_greater)(NK_LOAD(row + j + N), odd);
-    }
-    const float peak = NK_N(nk_peak)(NK_N(nk_greater)(even, odd));
+    for (int64_t j = last; j < first + padded; j++) row[j] = -INFINITY;
+    const float peak = nk_greater1(nk_row_peak(row + first, padded), peaks[r]);
     factors[r] = peaks[r] - peak;
     peaks[r] = peak;
   }
@@ -200,15 +194,7 @@ NK_RARE void nk_softmax_step(float *restrict scores, int64_t pitch, int64_t rows
   }
   for (int64_t r = 0; r < rows; r++) {
     float *const row = scores + r * pitch, *const sum = sums + r * width;
-    nk_vector total = {0};
-    for (int64_t j = first; j < last; j += N) {
-      float weights[N];
-      NK_ROLLED
-      for (int i = 0; i < N; i++) weights[i] = nk_weight(row[j + i] - peaks[r]);
-      NK_STORE(row + j, NK_LOAD(weights));
-      total += NK_LOAD(weights);
-    }
-    totals[r] = totals[r] * factors[r] + NK_N(nk_sum)(total);
+    totals[r] = totals[r] * factors[r] + nk_weigh_row(row + first, padded, peaks[r]);
     for (int64_t f = 0; f < width; f += N) NK_STORE(sum + f, NK_LOAD(sum + f) * factors[r]);
   }
 }

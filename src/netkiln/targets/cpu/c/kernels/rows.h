@@ -1,25 +1,73 @@
 /* Softmax and normalisation of a few rows in scratch memory, each filled up to `padded` floats, a
    whole number of vectors. The rows go through each step together, so that one's latencies hide
-   behind the others' work. A row's results are what it ends as, times its entry in `scales`. */
+   behind the others' work. A row's results are what it ends as, times its entry in `scales`; those
+   of a log-softmax are less that entry. */
+#ifndef NK_ROWS_H
+#define NK_ROWS_H
+
 #include "float.h"
 #define N NK_LANES
 #define NK_FOR_EACH_ROW NK_ROLLED for (int64_t r = 0; r < rows; r++)
+/* Sums go in runs of this many floats, so that a long row keeps its accuracy. */
+#define NK_FOR_EACH_RUN(count)                                                         \
+  for (int64_t first = 0, end = nk_dim_min(count, 512 * N); first < (count);           \
+       first = end, end = nk_dim_min(count, end + 512 * N))
 
 /* Comes before a row is written, and leaves `value` in its padding. */
 NK_INLINE void nk_pad_row(float *row, int64_t count, int64_t padded, float value) {
   if (padded != count) NK_STORE(row + padded - N, (nk_vector){0} + value);
 }
 
-/* The sum of x - offset, or of its squares. It goes in runs, so a long row keeps its accuracy. */
+/* The sum of x - offset, or of its squares. Four sums at a time hide an addition's latency. */
 NK_INLINE float nk_row_sum(const float *row, int64_t padded, float offset, int squares) {
   nk_vector total = {0};
-  for (int64_t first = 0; first < padded; first += 512 * N) {
-    nk_vector run = {0};
-    const int64_t end = nk_dim_min(padded, first + 512 * N);
+  NK_FOR_EACH_RUN(padded) {
+    nk_vector runs[4] = {0};
+    int64_t j = first;
     NK_ROLLED
-    for (int64_t j = first; j < end; j += N) {
+    for (; j < end - 3 * N; j += 4 * N) NK_FOR(i, 4) {
+      const nk_vector x = NK_LOAD(row + j + i * N) - offset;
+      runs[i] += squares ? x * x : x;
+    }
+    NK_ROLLED
+    for (; j < end; j += N) {
       const nk_vector x = NK_LOAD(row + j) - offset;
-      run += squares ? x * x : x;
+      total += squares ? x * x : x;
+    }
+    if (padded >= 4 * N) total += (runs[0] + runs[1]) + (runs[2] + runs[3]);
+  }
+  return NK_N(nk_sum)(total);
+}
+
+NK_INLINE float nk_row_peak(const float *row, int64_t padded) {
+  nk_vector even = NK_LOAD(row + padded - N), odd = even;
+  for (int64_t j = 0; j < padded - N; j += 2 * N) {
+    even = NK_N(nk_greater)(NK_LOAD(row + j), even);
+    odd = NK_N(nk_greater)(NK_LOAD(row + j + N), odd);
+  }
+  return NK_N(nk_peak)(NK_N(nk_greater)(even, odd));
+}
+
+/* e^x times 2^32, for x <= 0. No probability that float32 can hold is then denormal, and so slow.
+   At the least x the exponent's bits are 0. The polynomial is that of nk_half_expf. */
+NK_INLINE float nk_weight(float x) {
+  const float shifter = 0x1.8p23f + (127 + 32), held = nk_at_leastf(x, -110.2f);
+  const float shifted = held * 1.44269504f + shifter, r = held - (shifted - shifter) * 0.693147181f;
+  const float p = ((0.00829022944f * r + 0.041898392f) * r + 0.1666764f) * r + 0.49999144f;
+  return ((p * r + 0.9999997f) * r + 1.0f) * nk_from_bits(nk_bits(shifted) << 23);
+}
+
+/* Replaces whole vectors of scores by their weights, and gives the sum of those. */
+NK_INLINE float nk_weigh_row(float *row, int64_t padded, float peak) {
+  nk_vector total = {0};
+  NK_FOR_EACH_RUN(padded) {
+    nk_vector run = {0};
+    for (int64_t j = first; j < end; j += N) {
+      float weights[N];
+      NK_ROLLED
+      for (int i = 0; i < N; i++) weights[i] = nk_weight(row[j + i] - peak);
+      NK_STORE(row + j, NK_LOAD(weights));
+      run += NK_LOAD(weights);
     }
     total += run;
   }
@@ -29,17 +77,34 @@ NK_INLINE float nk_row_sum(const float *row, int64_t padded, float offset, int s
 /* The padding is minus infinity. */
 NK_INLINE void nk_softmax_rows(float *restrict x, int64_t rows, int64_t padded,
                                float *restrict scales) {
+  NK_FOR_EACH_ROW scales[r] = nk_row_peak(x + r * padded, padded);
+  NK_FOR_EACH_ROW scales[r] = 1.0f / nk_weigh_row(x + r * padded, padded, scales[r]);
+}
+
+/* The largest terms, 1, are counted apart from the rest, so that a small loss keeps its digits. */
+NK_INLINE void nk_log_softmax_rows(float *restrict x, int64_t rows, int64_t padded,
+                                   float *restrict scales) {
+  NK_FOR_EACH_ROW scales[r] = nk_row_peak(x + r * padded, padded);
   NK_FOR_EACH_ROW {
-    nk_vector peak = NK_LOAD(x + r * padded);
-    for (int64_t j = N; j < padded; j += N)
-      peak = NK_N(nk_greater)(NK_LOAD(x + r * padded + j), peak);
-    scales[r] = NK_N(nk_peak)(peak);
+    float *const row = x + r * padded, rest = 0;
+    int64_t peaks = -1;
+    NK_FOR_EACH_RUN(padded) {
+      float run[N] = {0};
+      int32_t ties[N] = {0};
+      for (int64_t j = first; j < end; j += N) {
+        NK_ROLLED
+        for (int i = 0; i < N; i++) {
+          const float shifted = row[j + i] -= scales[r];
+          ties[i] += shifted == 0;
+          run[i] += shifted == 0 ? 0 : nk_weight(shifted);
+        }
+      }
+      for (int i = 0; i < N; i++) peaks += ties[i];
+      rest += NK_N(nk_sum)(NK_LOAD(run));
+    }
+    scales[r] = (float)peaks + rest * 0x1p-32f;
   }
-  NK_FOR_EACH_ROW {
-    NK_ROLLED
-    for (int64_t j = 0; j < padded; j++) x[r * padded + j] = nk_expf(x[r * padded + j] - scales[r]);
-  }
-  NK_FOR_EACH_ROW scales[r] = 1.0f / nk_row_sum(x + r * padded, padded, 0, 0);
+  NK_FOR_EACH_ROW scales[r] = nk_log1pf(scales[r]);
 }
 
 /* The plain path, for a row whose sums leave the range of float32. */
@@ -83,3 +148,4 @@ NK_INLINE void nk_normalize_rows(float *restrict x, int64_t rows, int64_t count,
 }
 
 #undef N
+#endif
