@@ -165,6 +165,8 @@ def cast(source: DType, target: DType, operand: str) -> str:
         return operand
     if target == BOOL:
         return f"(({operand}) != 0)"
+    if source == BOOL and target == np.float32:  # gcc would not vectorise a conversion.
+        return f"({operand} ? 1.0f : 0.0f)"
     if is_float(source) and is_integer(target):
         limits = Range.of_type(target)
         low, high = literal(limits.low, target), literal(limits.high, target)

@@ -58,7 +58,7 @@ extern const float nk_unseen_zero __attribute__((visibility("hidden")));
 /* Floats of both widths. All pass NaN on, but a `bound` must not be NaN. A model's own product is
    rounded before anything is added to it: the compiler fuses it with the unseen zero instead. */
 
-#define NK_FLOAT_FUNCTIONS(T, f)                                                                   \
+#define NK_FLOAT_FUNCTIONS(T, U, f)                                                                \
     NK_INLINE T nk_mul##f(T a, T b) { return NK_UNSEEN(a * b); }                                   \
     NK_INLINE T nk_at_least##f(T x, T bound) {                                                     \
         return NK_UNSEEN(bound) > x ? NK_UNSEEN(bound) : x;                                        \
@@ -66,15 +66,20 @@ extern const float nk_unseen_zero __attribute__((visibility("hidden")));
     NK_INLINE T nk_at_most##f(T x, T bound) {                                                      \
         return NK_UNSEEN(bound) < x ? NK_UNSEEN(bound) : x;                                        \
     }                                                                                              \
-    NK_INLINE T nk_max##f(T a, T b) { return ((a > b) | (a != a)) ? a : b; }                       \
-    NK_INLINE T nk_min##f(T a, T b) { return ((a < b) | (a != a)) ? a : b; }                       \
+    NK_INLINE T nk_nan_if##f(int test, T x) { /* gcc cannot vectorise chains of choices. */        \
+        union { T x; U bits; } y = {x};                                                            \
+        y.bits |= -(U)test;                                                                        \
+        return y.x;                                                                                \
+    }                                                                                              \
+    NK_INLINE T nk_max##f(T a, T b) { return nk_nan_if##f(a != a, a > b ? a : b); }                \
+    NK_INLINE T nk_min##f(T a, T b) { return nk_nan_if##f(a != a, a < b ? a : b); }                \
     NK_INLINE T nk_sign##f(T x) { return x != x ? x : (x > 0 ? (T)1 : 0) - (x < 0 ? (T)1 : 0); }   \
     NK_INLINE T nk_mod##f(T a, T b) {                                                              \
         T rest = fmod##f(a, b);                                                                    \
         return rest == 0 ? copysign##f((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;         \
     }
-NK_FLOAT_FUNCTIONS(float, f)
-NK_FLOAT_FUNCTIONS(double, )
+NK_FLOAT_FUNCTIONS(float, uint32_t, f)
+NK_FLOAT_FUNCTIONS(double, uint64_t, )
 
 /* The polynomials below are minimax fits for relative error. */
 

@@ -8,7 +8,7 @@ from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.ir import Node
 from netkiln.ir.types import is_float
 from netkiln.ops import LogSoftmax, build
-from netkiln.ops.build import Operand, add, apply, clip, div, maximum, mul, where
+from netkiln.ops.build import Operand, add, apply, clip, div, maximum, mul, sub, where
 from netkiln.ops.shapes import expect
 
 

@@ -3,13 +3,14 @@
 from netkiln.frontends.layers import control
 from netkiln.frontends.layers.arithmetic import narrowed, widened
 from netkiln.frontends.layers.rearranging import take_along
-from netkiln.ir import Dim, Node
+from netkiln.ir import Dim, Node, dims
 from netkiln.ops import ArgReduce, build
 from netkiln.ops.build import apply, mul, narrow, where
 from netkiln.ops.shapes import expect
 
-#: A larger matrix drops its finished rows and columns after each third of its steps.
-_SMALL = 24
+#: A large matrix drops its finished rows and columns after about a third of its steps, to leave
+#: a multiple of this many.
+_UNIT = 8
 
 
 def determinant(x: Node) -> Node:
@@ -32,9 +33,10 @@ def determinant(x: Node) -> Node:
         return [build.sub(a, mul(factors, top)), mul(product, signed)]
 
     product = build.broadcast(build.like(1, matrix), (*batch, 1, 1))
-    while isinstance(n, int) and n > _SMALL:
-        matrix, product = control.loop(n // 3, [matrix, product], eliminate)
-        done, n = n // 3, n - n // 3
+    while isinstance(n, int) and n > 3 * _UNIT:
+        done = n - dims.ceil_div(2 * n // 3, _UNIT) * _UNIT
+        matrix, product = control.loop(done, [matrix, product], eliminate)
+        n -= done
         matrix = narrow(narrow(matrix, -1, done, n), -2, done, n)
     _, product = control.loop(n, [matrix, product], eliminate)
     return narrowed(build.reshape(product, batch), x.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from netkiln.frontends.layers import activations, norms
 from netkiln.frontends.onnx.registry import operator
 from netkiln.ir import Node, dims
+from netkiln.ir.types import INT32
 from netkiln.ops import ArgReduce, Softmax, build
 from netkiln.ops.build import Operand
 from netkiln.ops.shapes import expect
@@ -83,7 +84,8 @@ def _along_an_axis(function: Callable[[Node, int], Node]) -> Callable[..., Node]
 
 
 def _hardmax(x: Node, axis: int) -> Node:
-    winner = build.apply("eq", build.positions(x.shape, axis), ArgReduce("max", axis)(x))
+    places = build.positions(x.shape, axis), ArgReduce("max", axis)(x)
+    winner = build.apply("eq", *(build.cast(place, INT32) for place in places))
     return build.cast(winner, x.dtype)
 
 

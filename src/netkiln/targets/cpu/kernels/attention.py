@@ -171,7 +171,7 @@ class _AttentionWriter(KernelWriter):
                 sink = block.operand(self.rest[-1], (*row, 0))
                 self.statements(block.lines)
                 self.line(f"peaks[r] = {sink} > -FLT_MAX ? {sink} : -FLT_MAX;")
-                self.line(f"totals[r] = nk_weight({sink} - peaks[r]);")
+                self.line(f"totals[r] = nk_expf({sink} - peaks[r]) * 0x1p32f;")
             else:
                 self.line("peaks[r] = -FLT_MAX;\ntotals[r] = 0;")
 

@@ -21,13 +21,13 @@ _TRANSPOSE_BLOCK = 32
 #: A reduction of this many vectors keeps four going at once, which hides a maximum's latency.
 _LONG_REDUCTION = 32
 #: The most results that wait in memory while their terms stream past.
-_COLUMNS = 512
+_COLUMNS = 1024
 
 
 def code(frame: Frame, machine: Machine) -> Code:
     nests, anchor, out = generic.nests(frame), frame.kernel.anchor, _NestWriter(frame)
     if len(nests) == 1:
-        out.arranged(nests[0], max(machine.lanes, 4))
+        out.arranged(nests[0], max(machine.lanes, 4), machine.threads)
     else:
         with out.shared(()):
             for nest in nests:
@@ -49,7 +49,7 @@ class _NestWriter(KernelWriter):
         with self.items(loops[:count]), self.nested(loops[count:]):
             yield
 
-    def arranged(self, nest: Nest, lanes: int) -> None:
+    def arranged(self, nest: Nest, lanes: int, threads: int) -> None:
         if not nest.inner and not nest.accumulators and not nest.step:
             return self._pointwise(nest)
         offsets, last_inner = expressions(nest.step), nest.inner[-1:]
@@ -58,9 +58,9 @@ class _NestWriter(KernelWriter):
             last, limits = nest.loops[-1], [d for x in nest.inner for d in (x.begin, x.end)]
             free = last.symbol not in dims.symbols(*limits) and _trips([last]) >= 4
             if nest.combine and is_long:
-                free = free and _jumps(last, offsets) <= _jumps(*last_inner, offsets)
+                free = free and _jumps(last, offsets) <= _jumps(nest.inner[-1], offsets)
             if free and _walks(last, offsets):
-                return self._side_by_side(nest, _width(nest, lanes))
+                return self._side_by_side(nest, _width(nest, lanes, threads))
         with self.shared(nest.loops):
             if nest.combine and is_long:
                 vectors = 4 if _trips(last_inner) >= _LONG_REDUCTION * lanes else 2
@@ -147,13 +147,14 @@ def _jumps(loop: Loop, offsets: list[Dim]) -> int:
     return sum(dims.coefficient(offset, loop.symbol) not in (0, 1) for offset in offsets)
 
 
-def _width(nest: Nest, lanes: int) -> int:
+def _width(nest: Nest, lanes: int, threads: int) -> int:
     """How many results go side by side. A few vectors stay in registers if they make whole
     blocks; otherwise, and where each step stores, long runs suit the memory better."""
     count, few = nest.loops[-1].count, 4 * lanes
     if _trips(nest.inner) < few or (count % few == 0 and nest.body):
         return few
-    most = evened(count, _COLUMNS) if isinstance(count, int) else _COLUMNS
+    most = ceil_div(_COLUMNS, threads if _trips(nest.loops[:-1]) < threads else 1)
+    most = evened(count, most) if isinstance(count, int) else most
     return ceil_div(most, few) * few
 
 

@@ -55,4 +55,4 @@ class Ranking(CpuOp):
             places = frame.text("&", *frame.element(frame.kernel.place, (*row, 0)))
             out.do("nk_rank", "keys", count, k, "(int64_t *)scratch", places)
         code = out.code("topk sorted", trips(loops), _CYCLES * x.type.size, "kernels/ranking.h")
-        return replace(code, scratch=20 * count + 4 * k)
+        return replace(code, scratch=20 * count + 4 * (k + machine.lanes))

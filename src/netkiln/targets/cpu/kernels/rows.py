@@ -13,7 +13,7 @@ from netkiln.ops import LogSoftmax, Normalize, Softmax
 from netkiln.ops.composites import row_axis
 from netkiln.targets.cpu.kernel import Code, CpuOp, Lines
 from netkiln.targets.cpu.machine import Machine
-from netkiln.targets.cpu.writer import KernelWriter
+from netkiln.targets.cpu.writer import KernelWriter, streams
 
 _SHORT_ROW = 4
 _MANY_ROWS = 256
@@ -93,8 +93,13 @@ class Rows(CpuOp):
                     "nk_pad_row", "row", count, padded, "-INFINITY" if self.epsilon is None else 0
                 )
                 out.vectorised(along, fill)
-            if self.epsilon is None:
-                out.do(f"nk_{kind}_rows", "rows", "stop - first", padded, "scales")
+            if self.is_log:
+                fetched = streams(fill, along[-1], "item") if len(along) == 1 else {}
+                out.let("item", "stop")
+                ahead = next((f"(const float *){x}" for x in fetched), "NULL")
+                out.do("nk_log_softmax_rows", "rows", "stop - first", padded, "scales", ahead)
+            elif self.epsilon is None:
+                out.do("nk_softmax_rows", "rows", "stop - first", padded, "scales")
             else:
                 epsilon = c.literal(self.epsilon, FLOAT32)
                 out.do(

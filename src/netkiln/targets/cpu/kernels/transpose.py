@@ -23,7 +23,7 @@ _SPAN = 64
 
 def lower(graph: Graph, machine: Machine) -> Graph:
     """A transpose stays a view for a reader that transposes by itself, or picks only a part."""
-    readers = (x for x in graph.nodes if isinstance(x.op, Planar | Slice | Gather))
+    readers = (x for x in graph.nodes if isinstance(x.op, Planar | Slice) or _picks_a_part(x))
     near = walk(
         [x.inputs[0] for x in readers],
         lambda x: not (x.op.is_view or isinstance(x.op, Map | Cast)),
@@ -40,6 +40,15 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         return blocked and build.reshape(blocked, node.shape)
 
     return rewrite(graph, [rule]) if machine.lanes >= 4 else graph
+
+
+def _picks_a_part(node: Node) -> bool:
+    """A gather of single elements, or of fewer than there are."""
+    if not isinstance(node.op, Gather):
+        return False
+    x, *positions = node.inputs
+    picks_rows = node.op.axis + len(positions) < x.rank
+    return not picks_rows or dims.estimate(*node.shape) < dims.estimate(*x.shape)
 
 
 def _in_blocks(node: Node, machine: Machine) -> Node | None:

@@ -179,7 +179,7 @@ NK_INLINE void nk_weigh_in_place(nk_attention_form form, const float *weights, c
 NK_RARE void nk_softmax_step(float *restrict scores, int64_t pitch, int64_t rows, int64_t first,
                              int64_t last, float *restrict peaks, float *restrict totals,
                              float *restrict sums, int64_t width) {
-  const int64_t padded = (last - first + N - 1) / N * N;
+  const int64_t padded = (last - first + NK_PANEL - 1) / NK_PANEL * NK_PANEL;
   float factors[NK_MAX_SUMS] = {0};
   for (int64_t r = 0; r < rows; r++) {
     float *const row = scores + r * pitch;
@@ -194,7 +194,7 @@ NK_RARE void nk_softmax_step(float *restrict scores, int64_t pitch, int64_t rows
   }
   for (int64_t r = 0; r < rows; r++) {
     float *const row = scores + r * pitch, *const sum = sums + r * width;
-    totals[r] = totals[r] * factors[r] + nk_weigh_row(row + first, padded, peaks[r]);
+    totals[r] = totals[r] * factors[r] + nk_weigh_row(row + first, padded, peaks[r], NULL, NULL);
     for (int64_t f = 0; f < width; f += N) NK_STORE(sum + f, NK_LOAD(sum + f) * factors[r]);
   }
 }

@@ -40,8 +40,8 @@ NK_INLINE const int64_t *nk_merge_sort(int64_t *items, int64_t *spare, int64_t c
 }
 
 /* Deals the keys out to k groups. At least k are then no greater than the greatest of the groups'
-   least, so only those below that need sorting. There is space for k more keys, and `room` holds
-   2 * count numbers. */
+   least, so only those below that need sorting. There is space for k more keys and a vector,
+   and `room` holds 2 * count numbers. */
 NK_RARE void nk_rank(int32_t *restrict keys, int64_t count, int64_t k, int64_t *restrict room,
                      int64_t *restrict places) {
   int32_t *const least = keys + count, limit = INT32_MIN;
@@ -51,9 +51,13 @@ NK_RARE void nk_rank(int32_t *restrict keys, int64_t count, int64_t k, int64_t *
   for (const int32_t *group = keys + k; group + k <= keys + count; group += k)
     for (int64_t i = 0; i < k; i++) least[i] = group[i] < least[i] ? group[i] : least[i];
   for (int64_t i = 0; i < k; i++) limit = least[i] > limit ? least[i] : limit;
-  for (int64_t i = 0; i < count; i++) {
-    room[found] = i;
-    found += keys[i] < limit;
+  for (int64_t first = 0; first < count; first += 64) {
+    const int64_t size = nk_dim_min(count - first, 64);
+    uint64_t below = 0;
+    for (int64_t i = 0; i < size; i += NK_WIDTH)
+      below |= (uint64_t)nk_above(nk_all(limit), nk_load_ints(keys + first + i)) << i;
+    for (below &= ~(uint64_t)0 >> (64 - size); below; below &= below - 1)
+      room[found++] = first + __builtin_ctzll(below);
   }
   for (int64_t i = 0; i < found; i++) room[i] += keys[room[i]] * ((int64_t)1 << 32);
   const int64_t *const sorted = nk_merge_sort(room, room + count, found);

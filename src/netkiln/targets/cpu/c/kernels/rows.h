@@ -48,27 +48,60 @@ NK_INLINE float nk_row_peak(const float *row, int64_t padded) {
   return NK_N(nk_peak)(NK_N(nk_greater)(even, odd));
 }
 
-/* e^x times 2^32, for x <= 0. No probability that float32 can hold is then denormal, and so slow.
-   At the least x the exponent's bits are 0. The polynomial is that of nk_half_expf. */
-NK_INLINE float nk_weight(float x) {
-  const float shifter = 0x1.8p23f + (127 + 32), held = nk_at_leastf(x, -110.2f);
-  const float shifted = held * 1.44269504f + shifter, r = held - (shifted - shifter) * 0.693147181f;
-  const float p = ((0.00829022944f * r + 0.041898392f) * r + 0.1666764f) * r + 0.49999144f;
-  return ((p * r + 0.9999997f) * r + 1.0f) * nk_from_bits(nk_bits(shifted) << 23);
+/* Each of `count` vectors becomes e^x times 2^32, for x <= 0. No probability that float32 can hold
+   is then denormal, and so slow. At the least x, the exponent's bits are 0. The polynomial is that
+   of nk_half_expf. The vectors take each step together, which hides its latency. */
+NK_INLINE void nk_weights(nk_vector *x, int count) {
+  const float shifter = 0x1.8p23f + (127 + 32);
+  const float terms[] = {0.041898392f, 0.1666764f, 0.49999144f, 0.9999997f, 1.0f};
+  nk_vector shifted[4], p[4];
+  NK_FOR(i, count) x[i] = NK_N(nk_greater)((nk_vector){0} - 110.2f, x[i]);
+  NK_FOR(i, count) shifted[i] = NK_N(nk_held)(x[i] * 1.44269504f + shifter);
+  NK_FOR(i, count) x[i] = NK_N(nk_held)(x[i] - (shifted[i] - shifter) * 0.693147181f);
+  NK_FOR(i, count) p[i] = (nk_vector){0} + 0.00829022944f;
+  NK_FOR(term, 5) NK_FOR(i, count) p[i] = NK_N(nk_held)(p[i] * x[i] + terms[term]);
+#if N > 1
+  NK_FOR(i, count) x[i] = p[i] * (nk_vector)((NK_VECTOR_OF(uint32_t, 4 * N))shifted[i] << 23);
+#else
+  NK_FOR(i, count) x[i] = p[i] * nk_from_bits(nk_bits(shifted[i]) << 23);
+#endif
 }
 
-/* Replaces whole vectors of scores by their weights, and gives the sum of those. */
-NK_INLINE float nk_weigh_row(float *row, int64_t padded, float peak) {
+typedef NK_VECTOR_OF(int32_t, 4 * N) nk_counts;
+
+/* Adds the weights of 1 or 4 vectors of scores to `sum`, and puts them in their place. Given
+   `peaks`, it instead leaves the scores less their peak, and counts the weights of 1 apart. */
+NK_INLINE void nk_weigh(float *scores, int count, float peak, nk_vector *sum, nk_counts *peaks) {
+  nk_vector x[4];
+  NK_FOR(i, count) x[i] = NK_LOAD(scores + i * N) - peak;
+  if (peaks) NK_FOR(i, count) NK_STORE(scores + i * N, x[i]);
+  nk_weights(x, count);
+  if (!peaks) NK_FOR(i, count) NK_STORE(scores + i * N, x[i]);
+  if (peaks) NK_FOR(i, count) {
+#if N > 1
+    const nk_counts is_peak = x[i] == 0x1p32f;
+    *peaks -= is_peak, x[i] = (nk_vector)(~is_peak & (nk_counts)x[i]);
+#else
+    if (x[i] == 0x1p32f) (*peaks)[0]++, x[i] = 0;
+#endif
+  }
+  *sum += count == 4 ? (x[0] + x[1]) + (x[2] + x[3]) : x[0];
+}
+
+/* The same for a row, which takes long enough to fetch the one at `ahead`, if that is given. */
+NK_INLINE float nk_weigh_row(float *row, int64_t padded, float peak, nk_counts *peaks,
+                             const float *ahead) {
   nk_vector total = {0};
   NK_FOR_EACH_RUN(padded) {
     nk_vector run = {0};
-    for (int64_t j = first; j < end; j += N) {
-      float weights[N];
-      NK_ROLLED
-      for (int i = 0; i < N; i++) weights[i] = nk_weight(row[j + i] - peak);
-      NK_STORE(row + j, NK_LOAD(weights));
-      run += NK_LOAD(weights);
+    int64_t j = first;
+    NK_ROLLED
+    for (; j < end - 3 * N; j += 4 * N) {
+      if (ahead) nk_fetch(ahead + j, 16 * N);
+      nk_weigh(row + j, 4, peak, &run, peaks);
     }
+    NK_ROLLED
+    for (; j < end; j += N) nk_weigh(row + j, 1, peak, &run, peaks);
     total += run;
   }
   return NK_N(nk_sum)(total);
@@ -78,31 +111,20 @@ NK_INLINE float nk_weigh_row(float *row, int64_t padded, float peak) {
 NK_INLINE void nk_softmax_rows(float *restrict x, int64_t rows, int64_t padded,
                                float *restrict scales) {
   NK_FOR_EACH_ROW scales[r] = nk_row_peak(x + r * padded, padded);
-  NK_FOR_EACH_ROW scales[r] = 1.0f / nk_weigh_row(x + r * padded, padded, scales[r]);
+  NK_FOR_EACH_ROW scales[r] = 1.0f / nk_weigh_row(x + r * padded, padded, scales[r], NULL, NULL);
 }
 
 /* The largest terms, 1, are counted apart from the rest, so that a small loss keeps its digits. */
 NK_INLINE void nk_log_softmax_rows(float *restrict x, int64_t rows, int64_t padded,
-                                   float *restrict scales) {
+                                   float *restrict scales, const float *ahead) {
   NK_FOR_EACH_ROW scales[r] = nk_row_peak(x + r * padded, padded);
   NK_FOR_EACH_ROW {
-    float *const row = x + r * padded, rest = 0;
-    int64_t peaks = -1;
-    NK_FOR_EACH_RUN(padded) {
-      float run[N] = {0};
-      int32_t ties[N] = {0};
-      for (int64_t j = first; j < end; j += N) {
-        NK_ROLLED
-        for (int i = 0; i < N; i++) {
-          const float shifted = row[j + i] -= scales[r];
-          ties[i] += shifted == 0;
-          run[i] += shifted == 0 ? 0 : nk_weight(shifted);
-        }
-      }
-      for (int i = 0; i < N; i++) peaks += ties[i];
-      rest += NK_N(nk_sum)(NK_LOAD(run));
-    }
-    scales[r] = (float)peaks + rest * 0x1p-32f;
+    nk_counts peaks = {0};
+    int32_t ties = -1;
+    const float rest = nk_weigh_row(x + r * padded, padded, scales[r], &peaks,
+                                    ahead ? ahead + r * padded : NULL);
+    NK_FOR(i, N) ties += peaks[i];
+    scales[r] = (float)ties + rest * 0x1p-32f;
   }
   NK_FOR_EACH_ROW scales[r] = nk_log1pf(scales[r]);
 }
