@@ -54,7 +54,8 @@ def open_onnxruntime(path: Path, feed: Feed, threads: int, exact_bytes: bool = F
     return lambda: session.run(names, feed)
 
 
-def open_openvino(path: Path, feed: Feed, threads: int) -> Call:
+def open_openvino(path: Path, feed: Feed, threads: int, exact_bytes: bool = False) -> Call:
+    """Without VNNI its int8 products saturate. With `exact_bytes` it multiplies them as floats."""
     import openvino
 
     settings = {
@@ -62,7 +63,7 @@ def open_openvino(path: Path, feed: Feed, threads: int) -> Call:
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
-    }
+    } | ({"LP_TRANSFORMS_MODE": False} if exact_bytes else {})
     core = openvino.Core()
     try:
         model = core.read_model(path)

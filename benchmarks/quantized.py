@@ -1,8 +1,11 @@
 """Quantised networks on the cpu target beside ONNX Runtime and OpenVINO, called from Python.
 
-A ratio is the faster peer's time over ours, so above 1 we are faster; its quartiles are in
-brackets. The peers get the CNVs with their quantisers spelled in standard operators: as arithmetic,
-and in the `qdq` rows as Q/DQ pairs. The error is against ONNX Runtime.
+A ratio is the fastest exact peer's time over ours, so above 1 we are faster; its quartiles are in
+brackets. A peer marked * saturates its sums on this model and processor. It then runs in its exact
+mode as well, and counts only in the ratio "to any".
+
+The peers get the CNVs with their quantisers spelled in standard operators: as arithmetic, and in
+the `qdq` rows as Q/DQ pairs. The error is against ONNX Runtime.
 """
 
 import argparse
@@ -18,13 +21,14 @@ from typing import Any
 import numpy as np
 
 import netkiln
-from benchmarks import outputs, timing
+from benchmarks import outputs, saturation, timing
 from benchmarks.models import CASES, Feed, model_path
 from benchmarks.peers import PEERS, CannotRun, hold_to
 from benchmarks.quantized_models import SHARED, int8_path, qonnx_path, standard_path
 from netkiln.report.terminal import duration, show_table
 
 RIVALS = ("onnxruntime", "openvino")
+COLUMNS = ("netkiln", *RIVALS, *(f"{peer}*" for peer in RIVALS))
 SPIN_SECONDS = 0.1
 
 
@@ -80,15 +84,17 @@ def race(name: str, seconds: float, misses: list[str], **options: Any) -> list[s
     for peer in RIVALS:
         try:
             calls[peer] = PEERS[peer](case.theirs, case.feed, threads)
+            if saturation.happens(peer, calls[peer], case.theirs, case.feed):
+                calls[f"{peer}*"] = calls[peer]
+                calls[peer] = PEERS[peer](case.theirs, case.feed, threads, exact_bytes=True)
         except CannotRun as reason:
             print(f"{peer}: {name} {reason}")
     times = timing.interleave(calls, seconds, SPIN_SECONDS if threads > 1 else 0)
-    cells = [
-        duration(statistics.median(times[x])) if x in times else "" for x in ("netkiln", *RIVALS)
-    ]
+    cells = [duration(statistics.median(times[x])) if x in times else "" for x in COLUMNS]
     own = times.pop("netkiln")
-    ratio = timing.ratio(min(times.values(), key=statistics.median), own)
-    return [name, *cells, ratio, f"{error:.0e}"]
+    exact = [rounds for peer, rounds in times.items() if peer in RIVALS]
+    ratios = (timing.ratio(min(x, key=statistics.median), own) for x in (exact, times.values()))
+    return [name, *cells, *ratios, f"{error:.0e}"]
 
 
 def mnist_through_tfc(name: str, **options: Any) -> str:
@@ -121,10 +127,18 @@ def main() -> None:
     options = {"threads": arguments.threads, "isa": arguments.isa}
     held = [f"{peer} is held to {arguments.isa}" for peer in hold_to(arguments.isa)]
     settings = ", ".join([*(f"{name}: {value}" for name, value in options.items()), *held])
-    print(f"{__doc__}\n{settings}\n", flush=True)
+    print(f"{__doc__}\n{settings}")
+    for peer in RIVALS:
+        modes = ("saturates" if saturation.on_probe(peer, x) else "is exact" for x in (False, True))
+        print(
+            "On the largest products, {} {} by default, and {} in its exact mode.".format(
+                peer, *modes
+            )
+        )
+    print(flush=True)
     misses: list[str] = []
     if rows := [race(x, arguments.seconds, misses, **options) for x in models if x in RACES]:
-        show_table(("model", ">netkiln", *(f">{x}" for x in RIVALS), ">ratio", ">error"), rows)
+        show_table(("model", *(f">{x}" for x in (*COLUMNS, "ratio", "to any", "error"))), rows)
     if "tfc" in models:
         lines = (mnist_through_tfc(f"tfc_{x}", **options) for x in ("w1a1", "w1a2", "w2a2"))
         print("", *lines, sep="\n")
