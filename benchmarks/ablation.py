@@ -35,6 +35,7 @@ KERNELS: dict[str, tuple[str, Any, str]] = {
     "winograd_late": ("kernels.winograd_tiling._late_cuts", _nothing, "resnet18"),
     "winograd_staged": ("kernels.winograd_tiling._LEAST_STAGED", 1 << 30, "vgg16"),
     "winograd_prefetch": ("kernels.winograd_loops._FAR_CACHES", 1 << 30, "cifar_batch64"),
+    "zero_skipping": ("kernels.zero_skipping.offers", _nothing, "resnet50 mobilenet_v2"),
     "planar": ("kernels.planar_lowering.offers", _nothing, "pruned_3x3_nchw basic_pitch"),
     "block_sparse": ("kernels.block_sparse.offers", _nothing, "pruned_1x1_nhwc mnist_mlp_sparse80"),
     "bands": ("bands.grouped", _unchanged, "mobilenet_v2 minilm super_resolution"),

@@ -28,6 +28,8 @@ from netkiln.targets.cpu.writer import KernelWriter, trips
 #: A band has at least this many rows of each product, so that its register tiles are full.
 _LEAST_ROWS = 48
 _MAX_STAGES = 6
+#: A window tries to make this many lines for each that it moves.
+_LINES_A_MOVE = 4
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,16 @@ def _band(chain: Chain, machine: Machine) -> int:
     return band
 
 
+def _spare_lines(chain: Chain, number: int, held: int, machine: Machine) -> int:
+    """With room for more than it holds, a window moves its lines only after several bands."""
+    reader, shape = chain.lines(number + 1), chain.links[number].shape
+    overlap, line_bytes = reader.span - reader.stride, 4 * dims.estimate(*shape[chain.axis + 1 :])
+    step = held - overlap
+    if overlap <= 0 or step >= _LINES_A_MOVE * overlap:
+        return 0
+    return min(_LINES_A_MOVE * overlap, machine.isa.cache // 2 // line_bytes) // step * step
+
+
 def code(chain: Chain, machine: Machine) -> Code:
     axis, band, shape = chain.axis, _band(chain, machine), chain.stages[-1].anchor.shape
     out, codes, made = KernelWriter(chain), list[Code](), band
@@ -211,7 +223,8 @@ def code(chain: Chain, machine: Machine) -> Code:
     with out.items(item):
         out.let("stop", "nk_dim_min((part + 1) * ", share, ", ", shape[axis], ")")
         for number, (link, count) in enumerate(zip(chain.links, chain.windows(band), strict=True)):
-            out.line(f"nk_window w{number} = {_window(out, chain, number, end)};")
+            count += _spare_lines(chain, number, count, machine)
+            out.line(f"nk_window w{number} = {_window(out, chain, number, end, count)};")
             size = 4 * count * dims.product(link.shape[axis + 1 :])
             end += ceil_div(size, memory.ALIGNMENT) * memory.ALIGNMENT
         with out.loop("line", "stop", out.text("part * ", share), band):
@@ -244,12 +257,12 @@ def _run_stages(out: KernelWriter, chain: Chain, band: int, codes: list[Code], o
         out.do(f"stage{n}_NK_KERNEL", *arguments)
 
 
-def _window(out: KernelWriter, chain: Chain, number: int, offset: Dim) -> str:
+def _window(out: KernelWriter, chain: Chain, number: int, offset: Dim, room: int) -> str:
     """The window after stage `number`, and which of its floats that stage leaves."""
     link, made = chain.links[number], chain.stages[number].anchor
     pitch = dims.product(link.shape[chain.axis + 1 :])
     members: dict[str, str | Dim] = {"data": out.text("(float *)(scratch + ", offset, ")")}
-    members |= {"pitch": pitch, "height": made.shape[chain.axis], "inside": pitch}
+    members |= {"pitch": pitch, "height": made.shape[chain.axis], "inside": pitch, "room": room}
     if link.border:
         pad = link.border.kernel.root
         assert isinstance(pad.op, Pad) and isinstance(pad.inputs[1].op, Constant)

@@ -44,6 +44,8 @@ class InstructionSet:
     has_bf16: bool = False
     #: Whether its header converts vectors to and from float16 in one instruction.
     converts_halves: bool = False
+    #: Whether it loads vectors as fast as it multiplies them, so that a row can go alone.
+    skips_zeros: bool = False
 
     def extended(self, name: str, **changes: Any) -> "InstructionSet":
         """Its features, flags, macros and tests add to this one's. Other changes replace."""
@@ -94,6 +96,7 @@ AVX2 = GENERIC.extended(
     converts_halves=True,
     byte_products="saturating",
     counts_nibbles=True,
+    skips_zeros=True,
     byte_cost=2.25,
     bit_costs=(3, 4),
 )

@@ -166,15 +166,15 @@ TEST unscale(void) {
 }
 
 /* A reader of 3 lines at a stride of 2, on an image of 6 lines of 4 floats with a border of 1. */
-TEST window(void) {
-  nk_window band = {sums, .pitch = 6, .top = 1, .height = 6, .left = 1, .inside = 4, .fill = 9};
+TEST window(int room) {
+  nk_window band = {sums, .pitch = 6, .top = 1, .height = 6, .left = 1, .inside = 4, .room = room, .fill = 9};
   FOR(step, 3) {
     const nk_lines fresh = nk_window_slide(&band, (nk_lines){step, step + 1}, 2, 3);
     float *const image = nk_window_origin(&band, -7);
     for (int64_t line = fresh.from; line < fresh.to; line++) FOR(i, 4) image[6 * line + i] = x[4 * line + i];
     FOR(row, 3) FOR(i, 6) {
       const int line = 2 * step + row - 1;
-      expect(sums[6 * row + i], line < 0 || i % 5 == 0 ? 9 : x[4 * line + i - 1], 0);
+      expect(image[6 * line + i - 1], line < 0 || i % 5 == 0 ? 9 : x[4 * line + i - 1], 0);
     }
   }
 }
@@ -248,7 +248,7 @@ int main(void) {
   RUN(block_sparse(5, 2)), RUN(block_sparse(1, 1)), RUN(planar(4, 2, 0)), RUN(planar(1, 5, 2));
   RUN(skipped()), RUN(is_finite()), RUN(rows(0)), RUN(rows(1)), RUN(doubt());
   RUN(normalize_wide(1, 0.5)), RUN(normalize_wide(0x1p120, 0)), RUN(normalize_wide(0x1p-90, 0.01));
-  RUN(pad_row()), RUN(add_pass(1)), RUN(add_pass(4)), RUN(unscale()), RUN(window());
+  RUN(pad_row()), RUN(add_pass(1)), RUN(add_pass(4)), RUN(unscale()), RUN(window(3)), RUN(window(5));
 #define DEPTHWISE(...) RUN(depthwise((nk_float_form){.rows = 3, __VA_ARGS__}))
   DEPTHWISE(.vectors = 2, .taps = 3, .stride = 1, .dilation = 1, .members = 1);
   DEPTHWISE(.vectors = 1, .taps = 2, .stride = 3, .dilation = 2, .members = N > 1 ? 2 : 1);

@@ -118,7 +118,7 @@ class Driver(ABC):
                 self._fetch_results()
             count = f"height * {columns}"
             denormals.multiply(out, self.frame.anchor.inputs, scaled, self.multiply, count)
-            if self.passes != 1:
+            if self.has_sums and self.passes != 1:
                 totals = f"(double *)scratch + (m - start) * {columns}"
                 out.line(f"if (!nk_add_pass(sums, {totals}, {count}, pass, passes)) continue;")
             if self.has_sums:

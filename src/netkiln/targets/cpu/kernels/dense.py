@@ -152,7 +152,8 @@ class _DenseDriver(Driver):
         x, w, *_ = frame.anchor.inputs
         self.is_bf16 = w.dtype != FLOAT32
         self.header = "kernels/bfloat16.h" if self.is_bf16 else self.header
-        self.fetches_results = dims.estimate(frame.anchor.type.nbytes) > machine.isa.cache // 2
+        is_large = dims.estimate(frame.anchor.type.nbytes) > machine.isa.cache // 2
+        self.fetches_results = is_large and band == 0
         self.counts, self.steps = self._terms(x)
         self.level, self.length = self._cut(self._most_terms(w.dtype.itemsize))
         whole = self.counts[self.level]

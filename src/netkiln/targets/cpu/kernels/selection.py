@@ -15,6 +15,7 @@ from netkiln.targets.cpu.kernels import (
     planar,
     planar_lowering,
     winograd,
+    zero_skipping,
 )
 from netkiln.targets.cpu.machine import Machine, weight_bytes
 
@@ -32,7 +33,8 @@ def lower(graph: Graph, machine: Machine) -> Graph:
 
     def dense_offers(node: Node) -> list[Offer]:
         direct = Offer(_MARGIN * dense.cycles(node, machine), lambda: node)
-        return [direct, *(winograd.offers(node, machine) if node.inputs[1].op not in exact else ())]
+        rounded = winograd.offers(node, machine) if node.inputs[1].op not in exact else ()
+        return [direct, *zero_skipping.offers(node, machine), *rounded]
 
     convolutions = [x for x in graph.nodes if isinstance(x.op, Conv) and x.dtype == FLOAT32]
     allowance = _GROWTH_SHARE * weight_bytes(graph) + _GROWTH_BYTES
