@@ -50,7 +50,7 @@ class Options:
     precision: str = field(default="f32", metadata={"help": "Precision of products: f32, bf16."})
     sparse: str = field(
         default="auto",
-        metadata={"help": "Skip zero weights: auto, off, or a block and threshold as in 4x1:0.8."},
+        metadata={"help": "Skip zeros: auto, off, or a block and threshold as in 4x1:0.8."},
     )
     name: str | None = field(
         default=None, metadata={"help": "Prefix of the C symbols; by default, the model's name."}

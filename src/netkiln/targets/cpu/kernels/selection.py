@@ -1,4 +1,4 @@
-"""Picks direct, Winograd or sparse for each float32 product, by the cost model."""
+"""Picks direct, Winograd, skipping or sparse for each float32 product, by the cost model."""
 
 from collections.abc import Sequence
 
