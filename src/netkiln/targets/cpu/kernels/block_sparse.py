@@ -55,8 +55,6 @@ def offers(node: Node, machine: Machine) -> Iterator[Offer]:
     pixel_bytes = 4 * channels * (prod(window.size[:-1]) * window.strides[-1] if window else 1)
     fitting = max(cost.FIRST_CACHE * 3 // 4 // pixel_bytes, 1)
     moved = is_transposed(node.inputs[0]) * dims.estimate(x.type.size + node.type.size)
-    # Without taps, too little arithmetic hides storing the input and checking it for NaN.
-    reading = 2 * dims.estimate(x.type.nbytes) / cost.NEAR_RATE * (window is None)
     worthwhile = range(_LEAST_BLOCK, pruning.w.shape[1] + 1)
     for block in pruning.blocks:
         if block.bit_count() != 1 or not (pruning.forced or block in worthwhile):
@@ -67,7 +65,7 @@ def offers(node: Node, machine: Machine) -> Iterator[Offer]:
         tile = Tile(evened(width, tallest), vectors, lanes)
         calls = dims.estimate(*problem.batches) * ceil_div(width, tile.rows)
         cycles = cost.shared(calls, machine.threads) * _cycles(tile, kept, machine)
-        cycles += cost.TRANSPOSE * moved / machine.lanes + reading
+        cycles += cost.TRANSPOSE * moved / machine.lanes
         cycles = cost.streamed(cycles, kept.sum() * (4 * block + 2), machine)
         op = BlockSparse(node.type, problem, tile, pruning.density, pruning.scaled)
         yield Offer(cycles, partial(_lowered, op, x, pruning), pruning.forced)
