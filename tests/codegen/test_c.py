@@ -162,7 +162,21 @@ def test_literals_are_exact(compiled):
 
 
 @pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf", "sigmoid"]
+    "name",
+    [
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sin",
+        "cos",
+        "asin",
+        "acos",
+        "atan",
+        "tanh",
+        "erf",
+        "sigmoid",
+    ],
 )
 def test_fast_functions_are_within_a_few_units_in_the_last_place(compiled, name):
     rng = np.random.default_rng(0)
