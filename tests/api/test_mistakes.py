@@ -8,7 +8,7 @@ import netkiln
 from netkiln.cli.main import main
 from netkiln.driver import targets
 from tests.example import MODEL, assert_right, pictures
-from tests.onnx_models import one_operator
+from tests.onnx_models import make_model, node, one_operator
 
 HUGE, NONE = [10**8] * 2, {"tensor_bytes": 1e18}
 
@@ -64,6 +64,28 @@ def test_a_cache_that_lost_files_builds_again(damage, pattern, tmp_path, monkeyp
     for file in files:
         damage(file)
     assert_right(netkiln.compile(MODEL, "reference")(pictures(2)), pictures(2))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--top-k 99", "netkiln: --top-k must be from 1"),
+        ("--threads 0", "netkiln: --threads must be from 1"),
+        ("--target reference --isa avx2", "has no option --isa; its options: --divide, --mean"),
+    ],
+)
+def test_the_command_line_spells_an_option_as_its_flag(flags, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspect", str(MODEL), *flags.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_a_model_that_must_be_pinned_names_the_input_and_the_keyword():
+    nodes = [node("ReduceSum", ["x", "axes"], ["y"])]
+    model = make_model(nodes, {"x": [2, 3], "axes": (np.int64, [1])})
+    for use in (netkiln.read, netkiln.verify, lambda x: netkiln.compile(x, "accel")):
+        with pytest.raises(netkiln.Error, match="Pin the value of 'axes' with `values=`"):
+            use(model)
 
 
 def test_a_nameless_shape_pins_a_model_that_cannot_be_read_without_one(tmp_path, capsys):

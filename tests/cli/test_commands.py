@@ -128,7 +128,7 @@ def test_names_are_not_markup_or_terminal_codes(netkiln):
         (["build", MODEL, "--shape", "x=1,1,16,16"], "'x'"),
         (["build", MODEL, "--isa", "sse"], "avx2"),
         (["build", MODEL, "--dump-stages", "x.npy"], "cannot make the folder x.npy"),
-        (["verify", MODEL, "--target", "reference", "--threads", 1], "no option 'threads'"),
+        (["verify", MODEL, "--target", "reference", "--threads", 1], "no option --threads"),
     ],
 )
 def test_a_users_error_is_one_message_and_exit_2(netkiln, arguments, message):

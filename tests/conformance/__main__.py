@@ -32,8 +32,8 @@ def main():
             counts = Counter()
             for name, found in zip(names, pool.map(run, names, repeat(target)), strict=True):
                 counts[found if found in (*PASSES, "refused") else "failed"] += 1
-                if not is_expected(name, found):
-                    surprises += 1
+                surprises += not is_expected(name, found)
+                if found == PASSES[1] or not is_expected(name, found):
                     print(f"{target}: {name}: {found}", flush=True)
             summary = ", ".join(f"{counts[kind]} {kind}" for kind in (*PASSES, "refused", "failed"))
             print(f"{target}: of {len(names)} cases, {summary}", flush=True)

@@ -12,7 +12,7 @@ from netkiln import backend
 from netkiln.ir.errors import UnsupportedError
 from tests.onnx_models import assert_close
 
-PASSES = ("passed", "passed by the contract alone")
+PASSES = ("passed within their own tolerance", "passed by the contract alone")
 #: One name a line. The list may only shrink: a case on it that passes fails the run.
 REFUSED = frozenset(Path(__file__).with_name("refused.txt").read_text().split())
 

@@ -99,15 +99,21 @@ def test_the_command_builds_a_folder_that_takes_an_empty_batch(tmp_path):
     assert netkiln.load(tmp_path / "out")(normal(0, 200)).shape == (0, 300)
 
 
-def test_a_weight_that_was_left_out_never_reaches_an_answer(tmp_path):
+def test_a_weight_that_only_an_empty_batch_shows_to_be_needed_is_kept(tmp_path):
     """`max(n, 1)` is `n` in the general build, so nothing seems to survive an empty batch."""
     nodes = [node("Shape", ["x"], ["n"]), node("Max", ["n", "one"], ["rows"])]
     nodes.append(node("Slice", ["w", "zero", "rows"], ["y"]))
     model = make_model(nodes, {"x": ["n"]}, weights={"w": W, "one": [1], "zero": [0]})
+    assert_all_agree(three_forms(model, tmp_path), model, {"x": normal(0)})
+
+
+def test_a_weight_that_was_left_out_never_reaches_an_answer(tmp_path):
+    model = make_model(DENSE, {"x": ["n", 200], "z": ["n", 300]}, ["r", "z"], {"w": W})
+    feed = {"x": normal(3, 200), "z": normal(2, 300)}
     live, loaded, *_ = three_forms(model, tmp_path)
-    np.testing.assert_array_equal(live(normal(0)), W[:1])
-    with pytest.raises(netkiln.Error):
-        loaded(normal(0))
+    assert_all_agree([live], model, feed)
+    with pytest.raises(netkiln.Error, match=r"'x' has n = 3.*--shape"):
+        loaded.run(feed)
 
 
 def test_a_program_whose_model_has_gone_is_still_saved(tmp_path):

@@ -63,14 +63,15 @@ def _compile(
     pins: Pins,
 ) -> Program:
     origin = Origin(model, target, options, pins, dump_stages)
-    if target in targets.HARDWARE or isinstance(model, Graph):
-        return Program(origin.build(pins))
+    is_fixed = target in targets.HARDWARE or isinstance(model, Graph)
     try:
         built = origin.build(pins)
     except ValueNeededError as need:
-        if options.get("state") is not None:
+        if is_fixed or options.get("state") is not None:
             raise need.unmet() from None
         return Deferred(origin.snapshot(), need)
+    if is_fixed:
+        return Program(built)
     if any(pair.kind == "length" for pair in built.manifest.features.state):
         return Program(built)  # A build for a call's own sizes would have a state of another form.
     varies = built.graph and variants.may_vary(built.graph)

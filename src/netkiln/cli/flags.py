@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, fields
 from functools import partial
@@ -18,7 +18,6 @@ import netkiln
 from netkiln.data import files
 from netkiln.driver import targets
 from netkiln.frontends.pins import EVERY_INPUT
-from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph
 from netkiln.ir.errors import OptionError
 from netkiln.ir.files import atomic_write
@@ -91,10 +90,7 @@ class Model:
 
     def graph(self) -> Graph:
         self.refuse_build()
-        try:
-            return netkiln.read(self.path, limits=self.options.get("limits"), **self._pins())
-        except ValueNeededError as need:
-            raise need.unmet() from None
+        return netkiln.read(self.path, limits=self.options.get("limits"), **self._pins())
 
     def refuse_flags(self) -> None:
         """For a build, which is past changing."""
@@ -129,11 +125,12 @@ def compiling(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         chosen = {name: flag for name in options if (flag := given.pop(name)) is not None}
         run = partial(command, Model(model, shape or [], chosen, value or []), **given)
-        if result is None:
-            run()
-            return
-        with _printing_to(result, model):
-            run(json=given["json"] or result.suffix.lower() == ".json")
+        with _spelled_as_flags(options, chosen):
+            if result is None:
+                run()
+                return
+            with _printing_to(result, model):
+                run(json=given["json"] or result.suffix.lower() == ".json")
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     _, *own = (p.replace(kind=keyword) for p in inspect.signature(command).parameters.values())
@@ -146,6 +143,26 @@ def compiling(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+@contextmanager
+def _spelled_as_flags(options: Collection[str], chosen: Collection[str]) -> Iterator[None]:
+    """A refusal of an option names Python's keyword, which here becomes the flag.
+
+    A keyword may be a plain word too, so it counts only as a message's first, or in a list.
+    """
+
+    def flag(found: re.Match[str]) -> str:
+        word, before = found[0].strip("'"), found.string[: found.start()]
+        is_listed = "its options: " in before or before.endswith("has no option ")
+        is_keyword = is_listed or "_" in word or (not before and word in chosen)
+        return f"--{word.replace('_', '-')}" if is_keyword and word in options else found[0]
+
+    try:
+        yield
+    except OptionError as error:
+        error.args = (re.sub(r"(?<![^ ])('\w+'|\w+)(?![^ ,;:])", flag, str(error)),)
+        raise
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 from netkiln.codegen import c
 from netkiln.codegen.memory import ALIGNMENT
 from netkiln.ir import Dim, Graph, Node, TensorType, dims
-from netkiln.ir.conditions import Condition
+from netkiln.ir.conditions import PIN_SHAPES, Condition
 from netkiln.ir.dims import Atom, Symbol
 from netkiln.ir.errors import OptionError
 from netkiln.ir.sizes import CAPACITY, SizeTable
@@ -129,7 +129,7 @@ class Interface:
         self._causes = [*self._named.values(), *self.conditions, *failures]
         self.statuses = [*map(str, self._causes)]
         #: For C programs, which cannot build a variant: each status, with how to pin one.
-        self.status_texts = [f"{x}{_advice(x)}" for x in self._causes]
+        self.status_texts = [*map(_with_advice, self._causes)]
         self.first_plan_status = len(self.statuses) - len(failures)
         self._index = {size: i for i, size in enumerate(table.names)}
 
@@ -310,13 +310,10 @@ class Interface:
         return " + ".join(" * ".join([f"{abs(k)}.0", *map(atom, m)]) for m, k in dims.terms(dim))
 
 
-def _advice(cause: str | Condition) -> str:
-    if isinstance(cause, Condition) and cause.measured:
-        flags = " ".join(f"--value '{name}=N'" for name in cause.measured)
-        return f". A model that takes another value N can be built for it with {flags}"
-    if cause == _STATUSES["SIZE_OUT_OF_RANGE"] or getattr(cause, "unless_pinned", False):
-        return ". A model that takes these sizes can be built for them with --shape"
-    return ""
+def _with_advice(cause: str | Condition) -> str:
+    if isinstance(cause, Condition):
+        return f"{cause}. {cause.advice}" if cause.advice else str(cause)
+    return f"{cause}. {PIN_SHAPES}" if cause == _STATUSES["SIZE_OUT_OF_RANGE"] else cause
 
 
 def _size_note(parameter: str, size: Symbol) -> str:

@@ -79,7 +79,7 @@ class Origin:
 
     def _refuse_change(self) -> None:
         if self.has_changed:
-            raise ModelError(f"{self.model} has changed, and this needs it read again")
+            raise ModelError(f"{self.model} has changed since it was compiled; compile it again")
 
     def files(self, graph: Graph | None) -> dict[str, bytes]:
         """What a build of `graph` must carry. With no graph yet, that is the whole model."""
@@ -89,7 +89,7 @@ class Origin:
         if not frontends.is_coreml(self.model):
             from netkiln.frontends.onnx import stripping
 
-            model = stripping.files(self.model, graph)
+            model = stripping.files(self.model, graph, self._emptied)
         elif graph is None:
             from netkiln.frontends.coreml import files
 
@@ -99,6 +99,9 @@ class Origin:
         settings = {"model": next(iter(model)), "target": self.target, "options": self.options}
         text = json.dumps(settings | {"pins": vars(self.pins)}, default=_encode)
         return {f"origin/{name}": data for name, data in model.items()} | {SETTINGS: text.encode()}
+
+    def _emptied(self, size: str) -> Graph:
+        return self.read(replace(self.pins, sizes={**self.pins.sizes, size: 0}))[0].graph
 
     @staticmethod
     def stored_in(entry: cache.Entry) -> Origin | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from netkiln.frontends.pins import Pins, Shapes, pinned_sizes
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Graph
 from netkiln.ir.errors import ModelError, OptionError
 from netkiln.ir.files import as_path
@@ -35,7 +36,10 @@ def read(
     `shapes` maps input names to shapes, and pins the sizes that the model leaves open. `values`
     turns the model's inputs into constants. `limits` changes how large a model may be.
     """
-    return read_pinned(model, Pins.of(shapes, values), limits)
+    try:
+        return read_pinned(model, Pins.of(shapes, values), limits)
+    except ValueNeededError as need:
+        raise need.unmet() from None
 
 
 def read_pinned(model: Model, pins: Pins, limits: object = None) -> Graph:
@@ -50,7 +54,7 @@ def read_pinned(model: Model, pins: Pins, limits: object = None) -> Graph:
 def _read(model: Model, pins: Pins) -> Graph:
     shapes = pins.shapes
     if (pins.values or pins.measured) and isinstance(model, Graph):
-        raise OptionError("only the inputs of an ONNX or Core ML model can be given values")
+        raise OptionError("`values=` or --value needs the model that this graph was read from")
     if isinstance(model, Graph):
         sizes = pinned_sizes(model.input_types, shapes) | dict(pins.sizes)
         return _admitted(model.bind(sizes)) if sizes else model

@@ -37,6 +37,7 @@ _MAX_PINNED = 64
 _MAX_DEPTH = 16
 #: A size whose expression has more atoms is measured, or each layer could double it.
 _MAX_ATOMS = 64
+UNSUPPORTED_ADVICE = "Export the model without them, or with operators that the manual lists."
 _ONE_VALUE = "this build serves one value of a size that the data decides"
 
 

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 from netkiln.ir import Dim, Node, Shape, TensorType, dims, walk
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.features import PLAIN
-from netkiln.ir.types import INT32, is_float
+from netkiln.ir.node import size_names
+from netkiln.ir.types import INT32, ValueType, is_float
 from netkiln.ops import Cast, Constant, Input, Sizes, build
 from netkiln.passes.fold import as_shape
 
@@ -34,8 +35,17 @@ class ValueNeededError(UnsupportedError):
 
     def unmet(self) -> UnsupportedError:
         """The error for work that cannot wait for a call to show what is needed."""
-        how = "`values=` or --value" if self.inputs else "`shapes=` or --shape"
-        return UnsupportedError(f"{self}\nPin them with {how}.")
+        shaped = [
+            name
+            for name, x in self.signature[0].items()
+            if isinstance(x, ValueType) or not size_names(x.shape).isdisjoint(self.sizes)
+        ]
+        steps = [
+            f"\nPin the {what} of {', '.join(map(repr, names))} with `{what}s=` or --{what}."
+            for what, names in (("value", self.inputs), ("shape", shaped))
+            if names
+        ]
+        return UnsupportedError("".join([str(self), *steps]))
 
 
 def needs(x: Node, problem: str = "a shape or an axis must be known") -> ValueNeededError:
@@ -48,7 +58,7 @@ def needs(x: Node, problem: str = "a shape or an axis must be known") -> ValueNe
     elif inputs:
         cause = f"the values of input {', '.join(map(repr, inputs))}"
     else:
-        cause = f"the open size {', '.join(sizes)}; pin the shapes"
+        cause = f"the open size {', '.join(sizes)}"
     return ValueNeededError(f"{problem}, but depends on {cause}", inputs, sizes, x)
 
 

@@ -11,6 +11,7 @@ from netkiln.ir.dims import Dim
 
 #: How the name of a size that the data decides begins: it counts something, or picks a branch.
 COUNT, BRANCH = MEASURED = "#count_", "#branch_"
+PIN_SHAPES = "If the model takes these sizes, pin them with `shapes=` or --shape"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,14 @@ class Condition:
     def measured(self) -> list[str]:
         """Those of its sizes that the data decides."""
         return [name for name in self.size_names if name.startswith(MEASURED)]
+
+    @property
+    def advice(self) -> str:
+        """How to get a build that does without it, if the model may."""
+        if self.measured:
+            flags = " ".join(f"--value '{name}=N'" for name in self.measured)
+            return f"If the model takes another value N, pin it with `values=` or {flags}"
+        return PIN_SHAPES if self.unless_pinned else ""
 
     def bind(self, sizes: Mapping[str, Dim]) -> Condition:
         left, right = dims.substitute(self.left, sizes), dims.substitute(self.right, sizes)

@@ -89,7 +89,7 @@ def check_sizes(conditions: Iterable[Condition], sizes: Mapping[str, int]) -> No
         if condition.bind(sizes).refuted:
             named = {name: size for name, size in sizes.items() if name in condition.size_names}
             error = SizeError(f"{condition}, but {describe_sizes(named)}")
-            error.sizes = tuple(named.items())
+            error.sizes, error.advice = tuple(named.items()), condition.advice
             raise error
 
 
@@ -123,7 +123,9 @@ def convert(name: str, value: Any, wanted: TensorType) -> Array:
     ):
         problem = f"input {name!r} is {array.dtype.name}, but the model takes {wanted.dtype.name}"
         if array.dtype == np.uint8 and is_float(wanted.dtype):
-            problem += "; for raw bytes, give the option divide (--divide 255, or 1 for no scaling)"
+            problem += "; for raw bytes, give `divide=255` or --divide 255, or 1 for no scaling"
+        else:
+            problem += "; convert it first"
         raise InputError(problem)
     return np.require(array, wanted.dtype, ["C", "A", "E"])
 

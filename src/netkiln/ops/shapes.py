@@ -24,10 +24,7 @@ def broadcasts(*shapes: Shape, to: Shape | None = None) -> Iterator[Condition]:
     for shape in shapes:
         for dim, wanted in zip(reversed(shape), reversed(result), strict=False):
             if dim != 1:
-                hint = "" if isinstance(dim, int) else " (an open size does only if pinned to 1)"
-                yield Condition(
-                    dim, wanted, True, f"the shapes must broadcast{hint}", unless_pinned=True
-                )
+                yield Condition(dim, wanted, True, "the shapes must broadcast", unless_pinned=True)
 
 
 def expect(holds: bool, problem: str, *inputs: Node) -> None:

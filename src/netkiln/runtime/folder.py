@@ -225,7 +225,9 @@ def _earlier_build(folder: Path, files: Mapping[str, object]) -> Manifest | None
     try:
         earlier = Manifest.read(folder)
     except BuildError:
-        raise BuildError(f"{refusal}: it holds files that are not a build") from None
+        raise BuildError(
+            f"{refusal}: it holds files that are not a build; choose a new or an empty folder"
+        ) from None
     for name in sorted(files.keys() - {MANIFEST, *earlier.files}):
         if os.path.lexists(folder / name):
             raise BuildError(f"{refusal}: that would replace {name}, which no build wrote")

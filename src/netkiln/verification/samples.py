@@ -12,7 +12,7 @@ from netkiln import ops, reference
 from netkiln.driver.precision import FULL_PRECISION
 from netkiln.ir import Array, Dim, Graph, Node, dims
 from netkiln.ir.conditions import Condition
-from netkiln.ir.errors import InputError
+from netkiln.ir.errors import InputError, SizeError
 from netkiln.ir.feeds import check_feed
 from netkiln.ir.types import is_float
 from netkiln.runtime import features
@@ -57,7 +57,10 @@ def take(graph: Graph, feed: Mapping[str, Any] | None = None) -> Sample:
         inputs = graph.input_types
         plain = features.tensors(graph.features, graph.features.own_inputs(inputs), feed)
         arrays, _ = check_feed(inputs, as_first_call(graph.features, inputs, plain))
-        return Sample(arrays, reference.run(graph, arrays))
+        try:
+            return Sample(arrays, reference.run(graph, arrays))
+        except SizeError as error:
+            raise SizeError(". ".join(filter(None, [str(error), error.advice]))) from None
     accepted, sizes = [], small_sizes(graph)
     for fill in (None, 1, 0):
         made = _feed(graph, sizes, fill=fill)
@@ -69,7 +72,10 @@ def take(graph: Graph, feed: Mapping[str, Any] | None = None) -> Sample:
         if _is_finite(accepted[-1]):
             return accepted[-1]
     if not accepted:
-        raise InputError(f"cannot make up inputs for {graph.name}, so give some: {cause}")
+        raise InputError(
+            f"cannot make up inputs for {graph.name}: {cause}. "
+            "Give some as `feed`, or as files after the model"
+        )
     return accepted[0]
 
 
@@ -158,7 +164,10 @@ def small_sizes(graph: Graph, start: Mapping[str, int] | None = None) -> dict[st
             tried.append(sizes)
             repairs = _repairs(broken[0], sizes)
             sizes = min(repairs, key=lambda s: len(_broken(conditions, s)), default=sizes)
-    raise InputError(f"cannot make up sizes for {graph.name}, so pin the shapes: {broken[0]}")
+    raise InputError(
+        f"cannot make up sizes for {graph.name}: {broken[0]}. "
+        "Pin the inputs' shapes with `shapes=` or --shape"
+    )
 
 
 def _broken(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> list[Condition]:

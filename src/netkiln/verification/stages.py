@@ -16,6 +16,7 @@ from netkiln.driver.job import Job
 from netkiln.driver.origin import Origin
 from netkiln.driver.partition import partition
 from netkiln.frontends.pins import Pins
+from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import as_array, check_names, unstack
@@ -50,11 +51,16 @@ def verify(
     """
     pins = Pins.of(shapes, values)
     if feed is None or isinstance(model, Graph):
-        job = Job.of(model, target, pins, options)
+        try:
+            job = Job.of(model, target, pins, options)
+        except ValueNeededError as need:
+            raise need.unmet() from None
     else:
         job, feed = variants.job_for(Origin(model, target, options, pins), feed)
     if expected is not None and feed is None:
-        raise InputError("expected values need the inputs that they come from")
+        raise InputError(
+            "expected values need the inputs that they come from: give `feed`, or files"
+        )
     source, final = probes.added(job.graph), job.checked_graph()
     feeds = None if feed is None else _feeds(job.graph, feed)
     wanted = expected_values.by_sample(job.graph, expected, len(feeds)) if feeds else None

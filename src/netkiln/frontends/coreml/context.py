@@ -43,7 +43,7 @@ class Context(context.Context):
         ]
         if lines:
             heading = f"{self.name} uses operators that netkiln does not support:"
-            raise UnsupportedError("\n".join([heading, *lines]))
+            raise UnsupportedError("\n".join([heading, *lines, context.UNSUPPORTED_ADVICE]))
 
 
 @contextmanager

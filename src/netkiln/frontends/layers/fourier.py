@@ -30,7 +30,9 @@ def transform(x: Complex, count: Dim, inverse: bool) -> tuple[Node, Node]:
     rows = next(k for k in range(math.isqrt(n), 0, -1) if n % k == 0)
     if rows == 1:
         if n > _MAX_PRIME:
-            raise UnsupportedError(f"a transform of length {n} has too large a prime factor")
+            raise UnsupportedError(
+                f"a transform of length {n} has too large a prime factor: pad it"
+            )
         return _times(x, _roots(n, count, n, inverse, x.real.dtype), True)
     columns = n // rows
 

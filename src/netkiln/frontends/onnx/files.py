@@ -94,7 +94,7 @@ class TensorReader:
         if not any(file.is_relative_to(folder) for folder in folders):
             raise ModelError(f"{where}, which is outside the model's folder")
         if not file.is_file():
-            raise ModelError(f"{where}, which is missing from {self.path.parent}")
+            raise ModelError(f"{where}, which is missing from {self.path.parent}; put it there")
         offset = int(entries.get("offset", 0))
         left = max(file.stat().st_size - offset, 0)
         length = int(entries.get("length", min(most, left) if offset == 0 else most))

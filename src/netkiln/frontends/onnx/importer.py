@@ -18,7 +18,7 @@ from onnx import (
 )
 
 import netkiln.frontends.onnx.operators  # noqa: F401  (fills the table)
-from netkiln.frontends.context import Context
+from netkiln.frontends.context import UNSUPPORTED_ADVICE, Context
 from netkiln.frontends.files import MALFORMED
 from netkiln.frontends.onnx import extent, signature, structure, text
 from netkiln.frontends.onnx.files import TensorReader
@@ -55,7 +55,9 @@ def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins
     if not names:
         raise ModelError(f"{name} has no outputs")
     if not model.opset_import:
-        raise ModelError(f"{name} names no operator set: it is truncated, or too old")
+        raise ModelError(
+            f"{name} names no operator set: it is truncated or too old, so export it again"
+        )
     extent.check(model, name)
     structure.check_text(graph, name)
     inputs = signature.Inputs(model, pins)
@@ -90,7 +92,10 @@ def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins
 def _opsets(entries: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     opsets = {domain_of(entry): entry.version for entry in entries}
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
-        raise UnsupportedError(f"opset {opsets['']} is newer than {newest}, the newest known")
+        raise UnsupportedError(
+            f"opset {opsets['']} is newer than {newest}, the newest known. Export the model with "
+            "an older opset, or upgrade the onnx package"
+        )
     return opsets
 
 
@@ -141,7 +146,7 @@ class _Importer:
             shapes = (dim for x in self.context.inputs.values() for dim in x.shape)
             sizes = [symbol.name for symbol in dims.symbols(*shapes)]
             if self.context.has_assumed and sizes:
-                raise ValueNeededError(f"{error}; pin the shapes", sizes=sizes) from None
+                raise ValueNeededError(str(error), sizes=sizes) from None
             raise
         self._report(name)
         return {info.name: scope.values[info.name] for info in graph.output}
@@ -196,6 +201,8 @@ class _Importer:
             lines.append(f"  {what}, at {first}{more}")
         if any(what.startswith(_BLOCKED_DOMAIN) for what in hopeless):
             lines.append(_BLOCKED_ADVICE)
+        elif hopeless:
+            lines.append(UNSUPPORTED_ADVICE)
         if hopeless:
             raise UnsupportedError("\n".join(lines))
         if needs := self._needs.values():

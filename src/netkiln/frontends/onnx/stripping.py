@@ -4,7 +4,8 @@ A weight that is left out keeps its type and shape, and is read back as ones.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,23 +15,28 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from netkiln.frontends.onnx import files as onnx_files
+from netkiln.frontends.onnx.structure import subgraphs
 from netkiln.ir import Graph, dims
+from netkiln.ir.errors import Error
 
 _LEFT_OUT = "netkiln: left out"
 _MOST_ALWAYS_KEPT = 256
 #: Tensors of these types may hold sizes, positions or masks, which decide shapes.
 _NOT_WEIGHTS = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+_COMPARISONS = ("Max", "Min", "Clip", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-def files(given: Any, graph: Graph | None) -> dict[str, bytes]:
-    """The model's file, and then its external data. Without its `graph`, every weight stays."""
+def files(given: Any, graph: Graph | None, emptied: Callable[[str], Graph]) -> dict[str, bytes]:
+    """The model's file, and then its external data. Without its `graph`, every weight stays.
+
+    `emptied` reads the model again with an open size at 0.
+    """
     path = None if isinstance(given, ModelProto) else Path(given)
     model = onnx_files.load(path) if path else ModelProto()
     if path is None:
         model.CopyFrom(given)
     tensors = _tensors(model)
-    used = [x for name in graph.sizes for x in _used(model, graph, {name: 0})] if graph else tensors
-    kept = set(map(id, used))
+    kept = set(map(id, _used_if_empty(model, graph, emptied) if graph else tensors))
     for x in tensors:
         if (
             id(x) not in kept
@@ -66,6 +72,22 @@ def lacks_weights(model: ModelProto, graph: Graph) -> bool:
 
 def _fill(tensor: TensorProto, array: Any) -> None:
     tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+
+
+def _used_if_empty(
+    model: ModelProto, graph: Graph, emptied: Callable[[str], Graph]
+) -> Iterator[TensorProto]:
+    """`graph` takes each size to be at least 1, so it is no guide where it has folded a comparison
+    of sizes: it has `n` for `max(n, 1)`."""
+    nodes = [*model.graph.node, *(n for body in model.functions for n in body.node)]
+    nodes += [n for node in nodes for body in subgraphs(node) for n in body.node]
+    results = (graph.tensors.get(y) for n in nodes if n.op_type in _COMPARISONS for y in n.output)
+    compares_sizes = any(y is None or not y.inputs or y.type.range for y in results)
+    for name in graph.sizes:
+        yield from _used(model, graph, {name: 0})
+        if compares_sizes:
+            with suppress(Error):  # Then the model takes no such call, or not by sizes alone.
+                yield from _used(model, emptied(name), {})
 
 
 def _used(model: ModelProto, graph: Graph, sizes: Mapping[str, int]) -> list[TensorProto]:

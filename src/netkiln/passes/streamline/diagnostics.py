@@ -54,7 +54,7 @@ def _before(quantizer: Node, inner: set[Node]) -> Iterator[tuple[Node, str]]:
         if not isinstance(x.op, Mean | Pool | Reduce | Pad | Concat | Gather):
             yield x, "it has no integer form. Move it after the last quantiser, or replace it"
         elif isinstance(x.op, Pool | Reduce) and not dims.is_static(x.inputs[0].shape[1:]):
-            yield x, "its window depends on an open size. Pin the shapes"
+            yield x, "its window depends on an open size. Pin it with `shapes=` or --shape"
         elif Chain.of(x.inputs[0]):
             yield x, "its input is not a plain quantised tensor. Add a quantiser just before it"
 

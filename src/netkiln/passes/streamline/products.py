@@ -65,7 +65,10 @@ def _of_offset(op: Op, x: Node, offset: Array, levels: Array) -> Array:
     offset = broadcasting.aligned(offset, x.rank)
     read = x.shape[1:] if isinstance(op, Conv) else x.shape[-1:]
     if not dims.is_static(read):
-        raise NotIntegerError("its input's offset needs a bias for each position. Pin the shapes")
+        raise NotIntegerError(
+            "its input's offset needs a bias for each position. "
+            "Pin the shapes with `shapes=` or --shape"
+        )
     image = np.broadcast_to(offset, (*offset.shape[: -len(read)], *dims.static(read)))
     return op.evaluate(image, levels.astype(np.float64))
 

@@ -154,6 +154,7 @@ def loop(*inputs: Value | None, body: Subgraph, context: Context) -> Sequence[Va
         try:
             return _unrolled(limit, going, states, body, context)
         except ValueNeededError as need:
+            need.args = (f"{error}, so it must be unrolled; {need}",)
             raise need if context.can_pin(need) else error from None
 
 

@@ -118,5 +118,5 @@ def dropout(
     opset: int,
 ) -> list[Node]:
     if any(static.integers(training_mode)) and any(static.floats(ratio)):
-        raise UnsupportedError("training mode is not supported")
+        raise UnsupportedError("training mode is not supported: export from `model.eval()`")
     return [x, build.broadcast(build.constant(1, bool if opset >= 10 else x.dtype), x.shape)]

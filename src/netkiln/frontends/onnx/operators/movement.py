@@ -69,7 +69,7 @@ def squeeze(x: Node, axes: Static = (), *, context: Context) -> Node:
     ones = [axis for axis, dim in enumerate(x.shape) if dim == 1 or dims.bounds(dim) == (0, 1)]
     for dim in (dim for axis, dim in enumerate(x.shape) if axis not in ones):
         apart = dim - 1 if dims.at_most(1, dim) else dims.maximum(dim - 1, 1 - dim)
-        reason = "a size of 1 changes the rank unless pinned"
+        reason = "this build keeps an axis that a size of 1 would remove"
         context.require(conditions.Condition(1, apart, False, reason, unless_pinned=True))
     for axis, dim in enumerate(x.shape):
         counts = (s.name for s in dims.symbols(dim) if s.name.startswith(conditions.COUNT))
