@@ -167,6 +167,7 @@ def test_one_error_lists_every_unsupported_operator():
         "  Relu: the attribute 'flavour' is not supported, at a (Relu)",
         "  Spindle, at y (Spindle)",
         "  acme.Fold, at first (Fold) and 1 more",
+        "Export the model without them, or with operators that the manual lists.",
     ]
 
 

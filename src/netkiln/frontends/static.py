@@ -45,7 +45,7 @@ class ValueNeededError(UnsupportedError):
             for what, names in (("value", self.inputs), ("shape", shaped))
             if names
         ]
-        return UnsupportedError("".join([str(self), *steps]))
+        return ValueNeededError("".join([str(self), *steps]), self.inputs, self.sizes)
 
 
 def needs(x: Node, problem: str = "a shape or an axis must be known") -> ValueNeededError:
