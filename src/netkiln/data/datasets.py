@@ -77,7 +77,7 @@ def stacked(files: Sequence[Path], inputs: _Inputs, features: Features) -> dict[
     feed, *others = _picture_feeds(files, inputs, features)(len(files))
     if others:
         odd = files[len(next(iter(feed.values())))]
-        raise InputError(f"{files[0]} and {odd} differ in size; pin the input's shape")
+        raise InputError(f"{files[0]} and {odd} differ in size; pin the input's shape with --shape")
     return feed
 
 

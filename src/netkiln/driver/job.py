@@ -112,7 +112,8 @@ class Job:
         declined = [f"{n.label}: {reason}" for n in graph.nodes if (reason := target.supports(n))]
         if declined:
             heading = f"the {self.target} target cannot compute {graph.name}:"
-            raise UnsupportedError("\n  ".join([heading, *dict.fromkeys(declined)]))
+            listed = "\n  ".join([heading, *dict.fromkeys(declined)])
+            raise UnsupportedError(f"{listed}\nChange those nodes, or choose another target.")
         return target.compile(graph, self.options)
 
     def _files(

@@ -74,7 +74,7 @@ def partition(graph: Graph, name: str, float_layers: Mapping[str, str] | None = 
     if graph.measures:
         raise UnsupportedError(
             f"the {name} target needs fixed sizes, but {graph.measures[0].node.label} makes a "
-            "tensor whose size depends on the data"
+            "tensor whose size depends on the data. Export the model up to that node, or use cpu"
         )
     target = targets.find(name)
     work = [node for node in graph.nodes if not isinstance(node.op, ops.Input | ops.Constant)]

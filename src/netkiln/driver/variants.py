@@ -24,7 +24,7 @@ from netkiln.frontends.pins import Pins, sizes_seen
 from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Array, DType, Graph, TensorType, feeds
 from netkiln.ir.conditions import MEASURED
-from netkiln.ir.errors import InputError, ModelError, SizeError
+from netkiln.ir.errors import InputError, ModelError, SizeError, UnsupportedError
 from netkiln.ir.features import Features
 from netkiln.ir.types import ValueType
 from netkiln.runtime.build import Runner
@@ -79,14 +79,14 @@ class _Key:
     untied: bool = False
     values: tuple[tuple[str, DType, tuple[int, ...], bytes], ...] = ()
     sizes: _Sizes = ()
+    unrolled: bool = False
 
     def added_to(self, pins: Pins) -> Pins:
         values: dict[str, Any] = dict(pins.values)
         values |= dict.fromkeys(self.empty_optionals) | dict.fromkeys(self.empty_sequences, ())
         values |= {k: np.frombuffer(x, dtype).reshape(shape) for k, dtype, shape, x in self.values}
-        return Pins(
-            pins.shapes, values, {**pins.sizes, **dict(self.sizes)}, self.ranks, self.untied
-        )
+        sizes = {**pins.sizes, **dict(self.sizes)}
+        return Pins(pins.shapes, values, sizes, self.ranks, self.untied, self.unrolled)
 
 
 class _Variant:
@@ -98,8 +98,8 @@ class _Variant:
         self._origin, self._pins = origin, pins
         self.built = known if isinstance(known, Executable) else None
         self._need = known if isinstance(known, ValueNeededError) else None
-        #: The measured sizes of the latest calls that it could not take.
-        self.exceptions: deque[_Sizes] = deque(maxlen=_BUILDS_TRIED)
+        #: What took the latest calls whose measured sizes it could not take.
+        self.exceptions: deque[_Key] = deque(maxlen=_BUILDS_TRIED)
 
     @cached_property
     def _read(self) -> tuple[Job, bool]:
@@ -144,13 +144,17 @@ class _Variant:
         feeds.check_sizes(self.graph.conditions, sizes)
 
     def measured(self, arrays: _Arrays) -> _Sizes:
-        """The measured sizes that are in the call's way, as the reference finds them."""
+        """The measured sizes that are in the call's way, as the reference finds them.
+
+        If only sizes that are pinned already are in its way, the call is refused.
+        """
         self.check(arrays)
         try:
             reference.run(self.graph, self.own(arrays))
         except SizeError as error:
             found = [x for x in error.sizes if x[0].startswith(MEASURED)]
-            found = [x for x in found if x[0] not in self._pins.sizes]
+            if not (found := [x for x in found if x[0] not in self._pins.sizes]):
+                raise
             return tuple([x for x in found if x[1] <= 1] or found)
         return ()
 
@@ -210,15 +214,10 @@ class _Search:
         arrays: _Arrays,
         seen: Mapping[str, int],
         action: Callable[[_Variant, _Arrays], _T],
-        refusal: SizeError | None = None,
-        may_measure: bool = True,
+        refusal: SizeError | None,
     ) -> _T:
         """Like `attempt`, but it pins only what the model asks for, and sizes that it measures."""
-        while need := (variant := self._variant(key)).need:
-            pinned = ((name, arrays[name]) for name in need.inputs)
-            values = tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in pinned)
-            sizes = tuple((name, seen[name]) for name in need.sizes)
-            key = replace(key, values=key.values + values, sizes=key.sizes + sizes)
+        variant = self._readable(key, arrays, seen)
         try:
             if refusal and variant is self._first:
                 raise refusal
@@ -227,16 +226,33 @@ class _Search:
             if not any(kind in str(error) for kind in MEASURED):
                 raise
             refusal = error
-        for sizes in tuple(variant.exceptions):
-            with suppress(SizeError):
-                wider = replace(key, sizes=key.sizes + sizes)
-                return self._pinned(wider, arrays, seen, action, may_measure=False)
-        if not may_measure or not (sizes := variant.measured(arrays)):
-            raise refusal
-        result = self._pinned(replace(key, sizes=key.sizes + sizes), arrays, seen, action)
-        if sizes not in variant.exceptions:
-            variant.exceptions.appendleft(sizes)
-        return result
+        for wider in tuple(variant.exceptions):
+            with suppress(SizeError, ModelError):
+                return action(self._readable(wider, arrays, seen), arrays)
+        # The trips of a loop share its sizes. Once it is unrolled, each has sizes of its own.
+        for start in (key, replace(key, unrolled=True)):
+            if found := self._measured(start, arrays, seen):
+                result = action(self._readable(found, arrays, seen), arrays)
+                variant.exceptions.appendleft(found)
+                return result
+        raise refusal
+
+    def _readable(self, key: _Key, arrays: _Arrays, seen: Mapping[str, int]) -> _Variant:
+        """The variant for `key`, and for those of the call's values and sizes that it needs."""
+        while need := (variant := self._variant(key)).need:
+            pinned = ((name, arrays[name]) for name in need.inputs)
+            values = tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in pinned)
+            sizes = tuple((name, seen[name]) for name in need.sizes)
+            key = replace(key, values=key.values + values, sizes=key.sizes + sizes)
+        return variant
+
+    def _measured(self, key: _Key, arrays: _Arrays, seen: Mapping[str, int]) -> _Key | None:
+        """`key`, with the measured sizes that let the reference take the call, if any do."""
+        with suppress(SizeError, ModelError, UnsupportedError):
+            while sizes := self._readable(key, arrays, seen).measured(arrays):
+                key = replace(key, sizes=key.sizes + sizes)
+            return key
+        return None
 
 
 def _unsuited(error: ModelError) -> SizeError:

@@ -44,8 +44,12 @@ _ONE_VALUE = "this build serves one value of a size that the data decides"
 class Context:
     """Folds nodes as they come, and gathers the sizes that are measured and their conditions."""
 
-    def __init__(self, inputs: Mapping[str, Node], pinned: Mapping[str, int]) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Node], pinned: Mapping[str, int], unrolls: bool = False
+    ) -> None:
         """`pinned` has the values that measured sizes are taken to have."""
+        #: Whether loops must be unrolled, so that a size can be pinned for one trip alone.
+        self.unrolls = unrolls
         self._rewriter = Rewriter((*fold.RULES, levels.cast_to_levels))
         for name, x in inputs.items():
             limits.admit(f"input {name!r}", x.type)

@@ -26,7 +26,7 @@ class Pins:
     """Inputs' shapes, inputs that become constants, and single sizes, open or measured.
 
     `ranks` are those of inputs whose sizes stay open. If `untied`, axes that have one name in the
-    model need not have one size.
+    model need not have one size. If `unrolled`, so is every loop.
     """
 
     shapes: Shapes = field(default_factory=dict)
@@ -34,6 +34,7 @@ class Pins:
     sizes: Mapping[str, int] = field(default_factory=dict)
     ranks: Sequence[tuple[str, int]] = ()
     untied: bool = False
+    unrolled: bool = False
 
     @staticmethod
     def of(shapes: Shapes | None, values: Mapping[str, Any] | None) -> "Pins":

@@ -49,7 +49,10 @@ def _pairs(graph: Graph, option: Any) -> dict[str, str]:
     has = f"{graph.name} has the inputs {inputs} and the outputs {outputs}"
     if isinstance(option, str) and option == "auto":
         if not (option := dict(_usual_pairs(graph))):
-            raise OptionError(f"no names tell the state, so pair them as INPUT=OUTPUT: {has}")
+            raise OptionError(
+                f"no names tell the state: {has}. Pair them with `state={{INPUT: OUTPUT}}` or "
+                "--state INPUT=OUTPUT"
+            )
     elif isinstance(option, str) and "=" in option:
         option = dict(pair.strip().partition("=")[::2] for pair in option.split(","))
     if not isinstance(option, Mapping) or not option:

@@ -125,7 +125,10 @@ class Quantization:
             highs = np.maximum(highs, [x.max(initial=0) for x in values])
         for node, span in zip(tensors, highs - lows, strict=True):
             if not span <= np.finfo(np.float32).max:
-                raise InputError(f"{node.label} is not finite on the samples, so it has no range")
+                raise InputError(
+                    f"{node.label} is not finite on the samples, so it has no range. "
+                    "Check the samples for NaN and infinities, and check their scale"
+                )
         counts = np.zeros((len(tensors), _BINS))
         for _, values in probe.batches(self._samples):
             for row, x, low, high in zip(counts, values, lows, highs, strict=True):

@@ -107,14 +107,19 @@ def _check_kind(part: Message, name: str) -> None:
     if kind in _IN_THE_OS:
         raise UnsupportedError(
             f"{name} uses {kind}, one of Apple's built-in feature extractors, "
-            "whose weights are in Apple's operating systems and not in the file"
+            "whose weights are in Apple's operating systems and not in the file. "
+            "Train the model on a feature extractor of its own"
         )
     if kind == "customModel":
         what = f"the custom model {part.customModel.className!r}"
-        raise UnsupportedError(f"{name} uses {what}, whose code is in an app and not in the file")
+        raise UnsupportedError(
+            f"{name} uses {what}, whose code is in an app and not in the file. "
+            "Export that part as a neural network"
+        )
     if kind not in (*_NETWORKS, "mlProgram"):
         raise UnsupportedError(
-            f"{name} holds a {kind or 'blank'} model, which is not a neural network"
+            f"{name} holds a {kind or 'blank'} model, which is not a neural network. "
+            "Convert it to ONNX, where classical models are supported"
         )
 
 

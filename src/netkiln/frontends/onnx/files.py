@@ -24,9 +24,12 @@ def load(path: Path) -> ModelProto:
         check_nesting(path, error)
         # An ONNX file opens with its format version, which is field 1.
         problem = "is truncated or damaged" if data[0] == 0x08 else "is not an ONNX model"
-        raise ModelError(f"{path} {problem}") from None
+        raise ModelError(f"{path} {problem}; fetch or export it again") from None
     if not model.HasField("graph"):
-        raise ModelError(f"{path} holds no graph: it is truncated, or not an ONNX model")
+        raise ModelError(
+            f"{path} holds no graph: it is truncated, or not an ONNX model; "
+            "fetch or export it again"
+        )
     return model
 
 

@@ -61,7 +61,7 @@ def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins
     extent.check(model, name)
     structure.check_text(graph, name)
     inputs = signature.Inputs(model, pins)
-    importer = _Importer(model, tensors, Context(inputs.free, pins.measured))
+    importer = _Importer(model, tensors, Context(inputs.free, pins.measured, pins.unrolled))
     context, vocabularies = importer.context, importer.vocabularies
     features = Features(
         classifier=text.classifier(graph), vocabularies=vocabularies, overridable=inputs.overridable
@@ -81,7 +81,10 @@ def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins
         raise
     texts = {key: y for key, y in found.items() if isinstance(y, Text)}
     if others := [key for key, y in texts.items() if y.has_others]:
-        raise UnsupportedError(f"output {others[0]!r}: an input's strings can only be encoded")
+        raise UnsupportedError(
+            f"output {others[0]!r}: an input's strings can only be encoded; "
+            "export the model without that output"
+        )
     outputs, containers = signature.output_tensors(found | {k: y.codes for k, y in texts.items()})
     words = vocabularies | {key: y.words for key, y in texts.items()}
     return context.graph(

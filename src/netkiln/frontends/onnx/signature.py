@@ -74,7 +74,10 @@ class Inputs:
     def _add(self, info: ValueInfoProto) -> None:
         name, (containers, tensor) = info.name, _unwrapped(info.type)
         if tensor is None or "sequence" in containers[:-1]:
-            raise UnsupportedError("only tensors, sequences of them and optionals are supported")
+            raise UnsupportedError(
+                "only tensors, sequences of them and optionals are supported; "
+                "export the model with a tensor in its place"
+            )
         if containers:
             element_type(tensor.elem_type)  # Only a plain tensor can stand for strings.
         declared = declared_type(info)

@@ -136,6 +136,8 @@ def loop(*inputs: Value | None, body: Subgraph, context: Context) -> Sequence[Va
 
     if trips == 0 or (going is not None and going.op == build.constant(False).op):
         return [*states, *_no_rows(states, body, context)]
+    if context.unrolls:
+        return _unrolled(limit, going, states, body, context)
 
     def step(number: Dim, current: Sequence[Value]) -> list[Value]:
         return body.call([build.sizes([number], ()), build.constant(True), *current])
