@@ -8,7 +8,7 @@ import netkiln
 from netkiln.cli.main import main
 from netkiln.driver import targets
 from tests.example import MODEL, assert_right, pictures
-from tests.onnx_models import make_model, node, one_operator
+from tests.onnx_models import make_model, node, normal, one_operator
 
 HUGE, NONE = [10**8] * 2, {"tensor_bytes": 1e18}
 
@@ -86,6 +86,19 @@ def test_a_model_that_must_be_pinned_names_the_input_and_the_keyword():
     for use in (netkiln.read, netkiln.verify, lambda x: netkiln.compile(x, "accel")):
         with pytest.raises(netkiln.Error, match="Pin the value of 'axes' with `values=`"):
             use(model)
+
+
+def test_quantize_takes_the_pin_that_its_refusal_names(tmp_path, monkeypatch):
+    nodes = [node("MatMul", ["x", "w"], ["t"]), node("ReduceSum", ["t", "axes"], ["y"])]
+    model = make_model(nodes, {"x": [2, 3], "axes": (np.int64, [1])}, weights={"w": normal(3, 4)})
+    assert list(netkiln.quantize(model, {"x": normal(5, 2, 3)}, values={"axes": [1]}).inputs) == [
+        "x"
+    ]
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model, "m.onnx")
+    np.save("x.npy", normal(5, 2, 3))
+    with pytest.raises(SystemExit, match="0"):
+        main(["quantize", "m.onnx", "x.npy", "--value", "axes=[1]"])
 
 
 def test_a_nameless_shape_pins_a_model_that_cannot_be_read_without_one(tmp_path, capsys):

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from tests.conformance.cases import REFUSED, is_expected, node_cases, outcome
+from tests.conformance.cases import PASSES, REFUSED, is_expected, node_cases, outcome
 
 
 def surprises(names, target):
@@ -28,6 +28,11 @@ def test_the_refusals_are_refused_and_leave_enough_to_pass():
 
 def test_each_operator_passes_a_case_on_the_reference():
     assert surprises(one_of_each_operator(), "reference") == {}
+
+
+@pytest.mark.parametrize("name", ["test_geglu", "test_geglu_tanh_expanded"])
+def test_gelu_keeps_the_digits_of_its_negative_side(name):
+    assert outcome(node_cases()[name], "cpu") == PASSES[0]
 
 
 @pytest.mark.parametrize("part", range(4))

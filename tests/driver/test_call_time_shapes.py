@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import re
 
 import numpy as np
 import onnx
@@ -60,6 +61,16 @@ def overridable():
 def loop(trips, test, body, row="float[] row"):
     return f"""y, rows = Loop({trips}, {test}, first) <body = body (int64 i, bool go, float[] s)
         => (bool again, float[] next, {row}) {{ again = Identity(go) {body} }}>"""
+
+
+def each_row(steps):
+    """A loop that sums what `steps` make of each row's hits, and calls with unlike rows."""
+    body = f"x = Gather(m, i) {FOUND} {steps} row = ReduceSum <keepdims = 0> (q) next = Add(s, row)"
+    trips = "shape = Shape(m) n = Gather(shape, zero) "
+    inputs = "float[k, 7] m, float first, float[4] o"
+    model = parse(inputs, trips + loop("n", '""', body, "float row"), ROWS)
+    rows = (np.stack([*map(hits, counts)]) for counts in [(1, 1), (4, 1, 4), (1, 4, 4), (4, 1, 4)])
+    return model, [{"m": m, "first": normal(), "o": normal(4)} for m in rows]
 
 
 TABLE, ROWS = {"t": normal(7, 3)}, "float[] y, float[] rows"
@@ -150,6 +161,26 @@ KINDS = {
     "the first of the hits": (
         parse("float[7] x", FOUND + "first = Slice(found, at0, at1) y = Sub(found, first)"),
         [{"x": hits(n)} for n in (0, 1, 4)],
+    ),
+    "two counts that broadcast": (
+        parse(
+            "float[7] x, float[7] z",
+            FOUND + "also = Greater(z, nought) more = Compress(z, also) y = Add(found, more)",
+        ),
+        [{"x": hits(m), "z": hits(n)} for m, n in [(1, 3), (3, 1), (0, 1), (1, 3)]],
+    ),
+    "a squeeze of one hit on some trips": each_row("q = Squeeze(found)"),
+    "a hit that broadcasts on some trips": each_row("q = Sub(o, found)"),
+    "an optional that the data fills": (
+        parse(
+            "float f, float[2] w",
+            """test = Less(f, nought) y = If(test) <
+            then_branch = then () => (optional(float[2]) a) { a = Optional(w) },
+            else_branch = else () => (optional(float[2]) b) { b = Optional <type = float[2]> () }>
+            """,
+            "optional(float[2]) y",
+        ),
+        [{"f": np.array(f, np.float32), "w": normal(2)} for f in (1, -1)],
     ),
     "the boxes that are kept": (
         parse(
@@ -274,6 +305,11 @@ def test_one_more_build_serves_every_such_call(kind, feeds, monkeypatch):
         ("no rank", {"w": normal(4)}, "input 'x' is missing"),
         ("one name for a size that broadcasts", {"a": normal(4, 3), "b": normal(2, 3)}, "n = 4"),
         ("an input with an initialiser", {"x": normal(2, 4), "bias": normal(2)}, r"takes \[3\]"),
+        (
+            "two counts that broadcast",
+            {"x": hits(2), "z": hits(3)},
+            r"y \(Add\): the shapes must broadcast",
+        ),
         ("a hit that broadcasts", {"x": hits(2), "o": normal(4, 3), **TABLE}, "must broadcast"),
         ("a sequence in and out", {"xs": normal(2, 2), "more": normal(2)}, "takes a list"),
     ],
@@ -310,8 +346,11 @@ def test_a_pinned_size_is_checked_and_must_exist():
 
 
 def test_exported_c_names_the_flag(tmp_path):
-    netkiln.compile(KINDS["a squeeze of the hits"][0]).save(tmp_path)
-    assert "--value '#count_hits=N'" in (tmp_path / "nk_public.c").read_text()
+    model = parse("float[n] x", HITS + "y = Squeeze(hits)", "int64[] y")
+    netkiln.compile(model, threads=1).save(tmp_path)
+    texts = (tmp_path / "nk_public.c").read_text()
+    assert re.search(r"y \(Squeeze\).*--value '#count_hits=N'", texts)
+    assert re.search(r"size.*--shape", texts)
 
 
 def test_pins_fix_a_sequence_or_an_optional():

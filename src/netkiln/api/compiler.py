@@ -42,6 +42,7 @@ def quantize(
     samples: Mapping[str, Any],
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    values: Mapping[str, Any] | None = None,
     divide: float | None = None,
     mean: str | Sequence[float] | None = None,
     std: str | Sequence[float] | None = None,
@@ -51,7 +52,7 @@ def quantize(
     `samples` are as for `run_many`. If they are raw bytes, `divide`, `mean` and `std` scale them;
     the result takes the same inputs as `model`. Its `save` writes a Q/DQ ONNX file.
     """
-    graph = frontends.read(model, shapes)
+    graph = frontends.read(model, shapes, values=values)
     return Quantization(graph, samples, PrePostProcessing(divide, mean, std), compile).graph
 
 

@@ -48,7 +48,7 @@ Shapes = Annotated[
         help="Pin an input's shape, as in x=1,3,224,224; without a name, every input's.",
     ),
 ]
-_Values = Annotated[
+Values = Annotated[
     list[str] | None,
     typer.Option(
         "--value",
@@ -137,7 +137,7 @@ def compiling(command: Callable[..., None]) -> Callable[..., None]:
     printing = {} if any(p.name == "output" for p in own) else {"result": _Result}
     added = (
         inspect.Parameter(name, keyword, default=None, annotation=kind)
-        for name, kind in {**printing, "shape": Shapes, "value": _Values, **options}.items()
+        for name, kind in {**printing, "shape": Shapes, "value": Values, **options}.items()
     )
     parameters = [inspect.Parameter("model", keyword, annotation=ModelPath), *own, *added]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -149,19 +149,21 @@ def compiling(command: Callable[..., None]) -> Callable[..., None]:
 def _spelled_as_flags(options: Collection[str], chosen: Collection[str]) -> Iterator[None]:
     """A refusal of an option names Python's keyword, which here becomes the flag.
 
-    A keyword may be a plain word too, so it counts only as a message's first, or in a list.
+    A keyword may be a plain word too, so it counts only as a message's first, in a list, or
+    before `=`.
     """
 
     def flag(found: re.Match[str]) -> str:
         word, before = found[0].strip("'"), found.string[: found.start()]
         is_listed = "its options: " in before or before.endswith("has no option ")
-        is_keyword = is_listed or "_" in word or (not before and word in chosen)
+        is_set = found.string.startswith("=", found.end())
+        is_keyword = is_listed or is_set or "_" in word or (not before and word in chosen)
         return f"--{word.replace('_', '-')}" if is_keyword and word in options else found[0]
 
     try:
         yield
     except OptionError as error:
-        error.args = (re.sub(r"(?<![^ ])('\w+'|\w+)(?![^ ,;:])", flag, str(error)),)
+        error.args = (re.sub(r"(?<![^ ])('\w+'|\w+)(?![^ ,;:=])", flag, str(error)),)
         raise
 
 

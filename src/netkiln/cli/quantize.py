@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from netkiln.api.compiler import compile
-from netkiln.cli.flags import Json, Limits, Model, ModelPath, Shapes, output_flag
+from netkiln.cli.flags import Json, Limits, Model, ModelPath, Shapes, Values, output_flag
 from netkiln.data import datasets
 from netkiln.ir.errors import OptionError
 from netkiln.passes.pre_post_processing import PrePostProcessing
@@ -22,6 +22,7 @@ def command(
     samples: Annotated[Path, typer.Argument(metavar="SAMPLES", help=_SAMPLES)],
     output: _Output = None,
     shape: Shapes = None,
+    value: Values = None,
     divide: Annotated[
         float | None, typer.Option(help="The samples are raw uint8: divide them by this.")
     ] = None,
@@ -34,7 +35,7 @@ def command(
     limits: Limits = None,
     json: Json = False,
 ) -> None:
-    graph = Model(model, shape or [], {"limits": limits}).graph()
+    graph = Model(model, shape or [], {"limits": limits}, value or []).graph()
     scaling = PrePostProcessing(divide, mean, std)
     output = output or Path(f"{model.stem}_int8.onnx")
     if output.exists() and any(x.exists() and output.samefile(x) for x in (model, samples)):

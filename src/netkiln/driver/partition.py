@@ -19,7 +19,7 @@ _REASONS_SHOWN = 3
 _HOST_PRODUCTS, _HOST_ELEMENTS = 45e9, 8e9
 _SCALING = [ops.Map(function) for function in ("add", "sub", "mul", "div")]
 _QUANTIZE = "Add a quantiser there, or run `netkiln quantize` first."
-_RAW_BYTES = "If the input is made from raw bytes, give `divide`, `mean` or `std`."
+_RAW_BYTES = "If the input is made from raw bytes, give `divide=` or --divide."
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ def element_type(code: int) -> DType:
         raise ModelError(f"there is no element type {code}")
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     if not (dtype == BOOL or is_float(dtype) or is_integer(dtype)):
-        raise UnsupportedError(f"{TensorProto.DataType.Name(code).lower()} is not supported")
+        name = TensorProto.DataType.Name(code).lower()
+        raise UnsupportedError(f"{name} is not supported; export it as floats or integers")
     return dtype
 
 

@@ -140,7 +140,7 @@ def _question(name: str, declared: ValueType) -> str:
     empty = f"; if it is empty, give it the value None (--value {name}=null)"
     if "sequence" in declared.containers:
         first, second = item_name(name, 0), item_name(name, 1)
-        question = f"is a sequence, whose items are {first!r}, {second!r} and so on"
+        question = f"is a sequence; give a shape for each item: {first!r}, {second!r} and so on"
     else:
         question = "is optional" if declared.containers else "has no declared shape"
     return question + empty * ("optional" in declared.containers)

@@ -61,7 +61,9 @@ def _why_not_levels(x: Node, form: Affine | None) -> str:
     if form and any(source.kind in ("Quant", "IntQuant") for source in x.sources):
         bits = max(term.range.bits for term in form.gains)
         return f"its input, {what}, has {bits} bits. Use at most {MAX_BITS}"
-    remedy = "Add a quantiser there" if x.inputs else "Add a quantiser, or give it `divide`"
+    remedy = (
+        "Add a quantiser there" if x.inputs else "Add a quantiser, or give `divide=` or --divide"
+    )
     return f"its input is {x.dtype.name}, because nothing quantises {what}. {remedy}"
 
 
