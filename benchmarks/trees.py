@@ -30,7 +30,13 @@ def random_forest(x: np.ndarray, y: np.ndarray):
     from sklearn.ensemble import RandomForestClassifier
 
     model = RandomForestClassifier(TREES, max_samples=0.5, random_state=0).fit(x, y)
-    return model, to_onnx(model, x[:1], options={"zipmap": False})
+    converted = to_onnx(model, x[:1], options={"zipmap": False})
+    # skl2onnx leaves out the way that a forest sends missing values.
+    found = {a.name: a.ints for a in converted.graph.node[0].attribute}
+    ways = [tree.tree_.missing_go_to_left.tolist() for tree in model.estimators_]
+    nodes = zip(found["nodes_treeids"], found["nodes_nodeids"], strict=True)
+    found["nodes_missing_value_tracks_true"][:] = [ways[tree][node] for tree, node in nodes]
+    return model, converted
 
 
 def xgboost(x: np.ndarray, y: np.ndarray):
