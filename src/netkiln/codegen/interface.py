@@ -73,6 +73,14 @@ class Tensor:
         return c.storage(self.type.dtype)
 
     @property
+    def named_shape(self) -> list[int | str | None]:
+        """A dimension is a number, a size's name, or None."""
+        return [
+            d if isinstance(d, int) else getattr(dims.as_symbol(d), "name", None)
+            for d in self.type.shape
+        ]
+
+    @property
     def tolerance(self) -> str:
         """Its tolerance in `check.c`. Only floats have one."""
         chosen = "chosen_tolerance ? atof(chosen_tolerance) : limit.tolerance"
@@ -108,6 +116,7 @@ class Interface:
         self.name = f"model_{name}" if clashes or name.split("_")[0] == "nk" else name
         self.inputs, self.results = _tensors("in", graph.inputs), _tensors("out", graph.outputs)
         self.outputs = [y for y in self.results if not is_probe(y.name)]
+        self.largest_rank = max([1, *(len(y.type.shape) for y in self.results)])
         self.probes = self.results[len(self.outputs) :]
         self.pairs = graph.features.state
         self.own_inputs = self.inputs[: len(self.inputs) - len(self.pairs)]
@@ -160,7 +169,7 @@ class Interface:
             "null_tests": self._null_tests(),
             "dimensions": {kind: map(self._dim, sizes) for kind, sizes in dimensions.items()},
             "ranks": ", ".join([*(str(len(y.type.shape)) for y in self.outputs), "0"]),
-            "largest_rank": max([1, *(len(y.type.shape) for y in self.results)]),
+            "largest_rank": self.largest_rank,
             "threads": threads,
             "libraries": "-lm -pthread" if threads > 1 else "-lm",
             "alignment": ALIGNMENT,
@@ -176,18 +185,14 @@ class Interface:
         }
 
     def recipe(self, weights: bytes, kernels: int) -> dict[str, Any]:
-        """What `runtime.native` needs. A dimension is a number, a size's name, or None."""
+        """What `runtime.native` needs."""
 
         def describe(tensor: Tensor) -> dict[str, Any]:
-            shape = [
-                d if isinstance(d, int) else getattr(dims.as_symbol(d), "name", None)
-                for d in tensor.type.shape
-            ]
             values = tensor.type.range
             return {
                 "name": tensor.name,
                 "dtype": tensor.type.dtype.name,
-                "shape": shape,
+                "shape": tensor.named_shape,
                 "range": values and [values.low, values.high, values.bipolar],
             }
 
@@ -231,14 +236,14 @@ class Interface:
 
     def _public_signatures(self) -> dict[str, str]:
         name, state = self.name, ["void *state"] if self.pairs else []
-        sizes = [f"int64_t {size}" for size in self._shaping_sizes()]
+        sizes = [f"int64_t {size}" for size in self.shaping_sizes()]
         reset = ", ".join([*sizes, "void *state, size_t state_size"])
         return self._signatures(name, self.own_sizes, self.own_inputs, self.own_outputs, state) | {
             "state_size": f"size_t {name}_state_size({', '.join(sizes) or 'void'})",
             "reset_state": f"int {name}_reset_state({reset})",
         }
 
-    def _shaping_sizes(self) -> list[str]:
+    def shaping_sizes(self) -> list[str]:
         """The parameters that the size of a state depends on."""
         full = (x.type for x in self.inputs[len(self.own_inputs) :] if x.type.size != 0)
         found = dims.symbols(*(dim for x in full for dim in x.shape))
@@ -246,7 +251,7 @@ class Interface:
 
     def _state(self) -> dict[str, Any]:
         """The values for `state.c.j2`. Sizes go by their numbers."""
-        inputs, outputs, shaping = self.graph.inputs, self.graph.outputs, self._shaping_sizes()
+        inputs, outputs, shaping = self.graph.inputs, self.graph.outputs, self.shaping_sizes()
         lengths = {
             self._index[str(inputs[x.input].shape[0])]: self._dim(outputs[x.output].shape[0])
             for x in self.pairs

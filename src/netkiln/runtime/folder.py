@@ -209,6 +209,8 @@ def _made_from(earlier: Iterable[str]) -> Iterator[str]:
             yield str(path.with_name("obj"))
         elif path.suffix == ".h":
             yield str(path.with_name(f"lib{path.stem}.a"))
+        elif path.suffix == ".mjs":
+            yield str(path.with_suffix(".wasm"))
 
 
 def _earlier_build(folder: Path, files: Mapping[str, object]) -> Manifest | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from netkiln.targets.cpu import wasm
 from netkiln.targets.cpu.isa import INSTRUCTION_SETS, runnable, selector
 
 PROGRAMS = sorted(Path(__file__).with_name("micro_kernels").glob("*.c"))
@@ -52,3 +53,11 @@ def test_micro_kernels_equal_plain_loops(program, compiler, isa, lanes, tmp_path
 @pytest.mark.parametrize("isa", ["neon", "neon_dot", "neon_i8mm"])
 def test_arm_micro_kernels_equal_plain_loops(program, isa, tmp_path):
     check("qemu-aarch64", built(program, tmp_path, isa, 4, "aarch64-linux-gnu-gcc", "-static"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
+def test_wasm_micro_kernels_equal_plain_loops(program, tmp_path):
+    runner = resources.files("netkiln.targets.cpu") / "js/check.mjs"
+    compiler = ("clang", "--target=wasm32-wasi", wasm.STACK)
+    check("node", runner, built(program, tmp_path, "wasm", 4, *compiler))

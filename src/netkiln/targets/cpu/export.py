@@ -1,4 +1,4 @@
-"""A plan becomes a folder that builds with `make`, and that Python can open."""
+"""A plan becomes a folder that builds with `make` or CMake, and that Python can open."""
 
 import hashlib
 import posixpath
@@ -16,8 +16,8 @@ from netkiln.runtime import toolchain
 from netkiln.runtime.build import Runner
 from netkiln.runtime.native import NativeRunner
 from netkiln.runtime.templates import render, source
-from netkiln.targets.cpu import dispatch
-from netkiln.targets.cpu.isa import GENERIC, InstructionSet, selector
+from netkiln.targets.cpu import dispatch, wasm
+from netkiln.targets.cpu.isa import GENERIC, WASM, InstructionSet, selector
 
 _PACKAGE = "netkiln.targets.cpu"
 _LIBRARY = "nk_library.c"
@@ -56,19 +56,25 @@ def export(
     files = model.files(weights, threads, workspace) | own
     files |= {path: source(_PACKAGE, f"c/{path}") for path in pool}
     files |= _headers(files)
-    files["Makefile"] = render(
-        _PACKAGE,
-        "c/Makefile.j2",
-        name=model.name,
-        flags=shlex.join([*isa.flags, "-fPIC", *["-pthread"] * (threads > 1)]),
-        headers=[path for path in files if path.endswith(".h")],
-        sources=[*_units(own), *pool, *interface.SOURCES],
-        levels=[
+    recipe, is_wasm = model.recipe(weights, kernels) | {"threads": threads}, isa is WASM
+    files |= wasm.files(model, recipe.get("capacity_status")) if is_wasm else {}
+    values = {
+        "name": model.name,
+        "flags": shlex.join([*isa.flags, *["-fPIC"] * (not is_wasm), *["-pthread"] * len(pool)]),
+        "has_pool": bool(pool),
+        "headers": [path for path in files if path.endswith(".h")],
+        "public_headers": [f"{model.name}.h"],
+        "sources": [*_units(own), *pool, *interface.SOURCES],
+        "levels": [
             (_units(plan), extra)
             for x, plan in plans.items()
             if (extra := x.flags[len(isa.flags) :])
         ],
-    )
+        "is_wasm": is_wasm,
+        "wasm_stack": wasm.STACK,
+        "wasm_flags": wasm.link_flags(model),
+    }
+    files |= {x: render(_PACKAGE, f"c/{x}.j2", **values) for x in ("Makefile", "CMakeLists.txt")}
     libraries = []
     for level, plan in plans.items():
         smallest, *others = sorted(_units(plan), key=lambda path: len(plan[path]))
@@ -76,7 +82,6 @@ def export(
         first = dispatch.renamed(_LIBRARY, level) if is_list else _LIBRARY
         files[first] = _LIBRARY_HEAD + "".join(f'#include "{path}"\n' for path in joined)
         libraries.append({"sources": [first, *others], "joined": joined, "flags": [*level.flags]})
-    recipe = model.recipe(weights, kernels) | {"threads": threads}
     return files, recipe | ({"levels": libraries} if is_list else libraries[0])
 
 

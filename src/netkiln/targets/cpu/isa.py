@@ -149,6 +149,16 @@ AVX512_BF16 = AVX512_ICL.extended(
     tests=["NK_HAS(nk_cpuid(7, 1).eax, 1 << 5)"],
     has_bf16=True,
 )
+WASM = GENERIC.extended(
+    "wasm",
+    features=["simd128"],
+    flags=["-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-msign-ext"],
+    macros=["__wasm_simd128__"],
+    lanes=4,
+    registers=14,  # What V8 leaves of an x86's 16.
+    byte_cost=5,
+    bit_costs=(3, 4),
+)
 
 _BEST_FIRST = (
     AVX512_BF16,
@@ -160,6 +170,7 @@ _BEST_FIRST = (
     NEON_I8MM,
     NEON_DOT,
     NEON,
+    WASM,
     GENERIC,
 )
 INSTRUCTION_SETS = {isa.name: isa for isa in _BEST_FIRST}

@@ -33,7 +33,7 @@ class Machine:
         chosen = isa.find(isa.at_home(options.levels))
         return Machine(
             chosen,
-            options.threads or cores(),
+            options.threads or (1 if chosen is isa.WASM else cores()),
             _RESIDENT_RATE if weight_bytes(graph) <= _RESIDENT_BYTES else _MEMORY_RATE,
             options.precision if chosen.has_bf16 else "f32",
             Sparsity.of(options.sparse),
