@@ -14,7 +14,7 @@ from examples import train_shapes
 from tests.example import MODEL, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SIMULATING = ("dataflow.md", "accel.md", "boards.md")
+SLOW = ("dataflow.md", "accel.md", "boards.md", "wasm.md")
 
 
 def examples(page):
@@ -22,7 +22,7 @@ def examples(page):
 
 
 def marked(page):
-    marks = [pytest.mark.slow] * (page.name in SIMULATING)
+    marks = [pytest.mark.slow] * (page.name in SLOW)
     if any(
         re.search(r"(import|from) (torch|brevitas|sklearn)", code) for _, code in examples(page)
     ):
