@@ -14,6 +14,7 @@ PROJECT = """
 cmake_minimum_required(VERSION 3.18)
 project(user CXX)
 set(CMAKE_C_STANDARD 90)
+add_compile_options($<$<COMPILE_LANGUAGE:C>:-Wall$<SEMICOLON>-Wextra$<SEMICOLON>-Werror>)
 add_subdirectory(dense)
 add_subdirectory(../lookup lookup)
 add_executable(program two_models.cpp)

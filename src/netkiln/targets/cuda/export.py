@@ -1,4 +1,4 @@
-"""A plan becomes a folder that builds with `make`, and that Python can open."""
+"""A plan becomes a folder that builds with `make` or CMake, and that Python can open."""
 
 import shlex
 
@@ -42,14 +42,23 @@ def build(graph: Graph, options: Options) -> Build:
         statuses=statuses,
         waits=plan.checks or not plan.replayable,
     )
+    project = {
+        "name": model.name,
+        "arch": options.arch,
+        "families": FAMILIES,
+        "sources": [*own, "nk_runtime.cu", *interface.SOURCES],
+    }
     files["Makefile"] = render(
         "Makefile.j2",
-        name=model.name,
-        arch=options.arch,
-        families=FAMILIES,
         flags=shlex.join([*_FLAGS, "-Xcompiler", "-fPIC"]),
         headers=[path for path in files if path.endswith((".h", ".cuh"))],
-        sources=[*own, "nk_runtime.cu", *interface.SOURCES],
+        **project,
+    )
+    files["CMakeLists.txt"] = render(
+        "CMakeLists.txt.j2",
+        flags=_FLAGS,
+        public_headers=[f"{model.name}.h", f"{model.name}_cuda.h"],
+        **project,
     )
     library = {
         "sources": [*own, "nk_runtime.cu", "nk_model.c", "nk_python.c"],
