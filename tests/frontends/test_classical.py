@@ -77,6 +77,8 @@ def numbered_trees(d, prefix, targets, dtype=np.float32, lowest=-1):
 def tree_regressor(d, dtype=np.float32):
     targets = d.rng.choice([1, 3])
     attributes = numbered_trees(d, "target", targets, dtype)
+    if dtype == np.float32 and d.rng.random() < 0.5:  # Every vote comes twice.
+        attributes |= {k: x * 2 for k, x in attributes.items() if k.startswith("target_")}
     attributes["aggregate_function"] = d.rng.choice(["SUM", "AVERAGE", "MIN", "MAX"])
     attributes["base_values"] = d.rng.choice([None, floats(d, targets)])
     return finish(
@@ -295,11 +297,15 @@ def test_the_third_party_cases(shared, target):
 
 
 def words_in_and_out():
-    """Two columns of words are encoded, and classified as words."""
+    """Two columns of words are imputed, encoded, and classified as words."""
     weights = {"coefficients": normal(3, 6).ravel().tolist(), "intercepts": [0.0, 0.1, -0.2]}
     labels = {"classlabels_strings": ["cat", "dög", "eel"], **ML}
+    missing = {"keys_strings": [""], "values_int64s": [1], "default_int64": 0, **ML}
     nodes = [
-        node("OneHotEncoder", ["x"], ["hot"], cats_strings=["red", "green", "blue"], **ML),
+        node("LabelEncoder", ["x"], ["code"], **missing),
+        node("Cast", ["code"], ["is_missing"], to=onnx.TensorProto.BOOL),
+        node("Where", ["is_missing", "usual", "x"], ["whole"]),
+        node("OneHotEncoder", ["whole"], ["hot"], cats_strings=["red", "green", "blue"], **ML),
         node("Flatten", ["hot"], ["row"]),
         node("LinearClassifier", ["row"], ["best", "scores"], **weights, **labels),
         node("Identity", ["best"], ["label"]),
@@ -310,14 +316,15 @@ def words_in_and_out():
         node("Concat", ["other", "label"], ["both"], axis=0),
     ]
     stored = {"names": np.array(["eel", "x", "cat"], object), "flat": [-1]}
-    return make_model(nodes, {"x": (object, ("n", 2))}, ["label", "maps", "both"], stored)
+    stored["usual"] = np.array(["blue", "green"], object)
+    model = make_model(nodes, {"x": (object, ("n", 2))}, ["label", "maps", "both"], stored)
+    model.opset_import[1].version = 4
+    return model
 
 
 def test_words_go_in_and_labels_come_out():
-    model, x = (
-        words_in_and_out(),
-        np.random.default_rng(0).choice(["red", "green", "blue", "?"], (20, 2)),
-    )
+    model = words_in_and_out()
+    x = np.random.default_rng(0).choice(["red", "green", "blue", "?", ""], (20, 2))
     expected = run_onnxruntime(model, {"x": x.astype(object)})
     program = pickle.loads(pickle.dumps(netkiln.compile(model, "reference")))
     label, scores, both = program(x)

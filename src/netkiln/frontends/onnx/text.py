@@ -12,11 +12,12 @@ from netkiln.ir.features import Classifier
 from netkiln.ir.types import INT64
 from netkiln.ops import Gather, build
 
-#: The operators that only move the elements of their first input, or for Concat of all.
-_MOVING = (
-    *("ArrayFeatureExtractor", "Concat", "Expand", "Flatten", "Gather", "GatherElements"),
-    *("GatherND", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+_REARRANGING = (
+    *("ArrayFeatureExtractor", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
+    *("Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 )
+#: The operators that only move elements, and the inputs that hold those.
+_MOVED = dict.fromkeys(_REARRANGING, slice(1)) | {"Concat": slice(None), "Where": slice(1, 3)}
 _ENCODERS = ("CategoryMapper", "LabelEncoder", "OneHotEncoder")
 _KEYS = ("cats_strings", "classes_strings", "keys_strings", "keys_tensor")
 #: What converters put between a classifier and the output of its probabilities.
@@ -45,8 +46,7 @@ def applied(
         return lower(inputs)
     if operator == "Cast" and attributes.get("to") == TensorProto.STRING:
         return texts
-    moved = len(inputs) if operator == "Concat" else 1
-    if operator not in _MOVING or texts != inputs[:moved]:
+    if operator not in _MOVED or texts != inputs[_MOVED[operator]]:
         raise UnsupportedError("strings can only be moved, encoded or given as labels")
     words = tuple(dict.fromkeys(word for x in texts for word in x.words))
     places = {word: i for i, word in enumerate(words)}
@@ -56,7 +56,7 @@ def applied(
             return x.codes
         return Gather(0)(build.constant([*map(places.get, x.words), -1], INT64), x.codes)
 
-    results = tensors(lower([*map(recoded, texts), *inputs[moved:]]))
+    results = tensors(lower([recoded(x) if isinstance(x, Text) else x for x in inputs]))
     return [Text(y, words, any(x.has_others for x in texts)) for y in results]
 
 

@@ -171,8 +171,13 @@ def tree_ensemble_regressor(
     post_transform: str = "NONE",
     **nodes: Any,
 ) -> Node:
+    """With one target a leaf has one vote, as in ONNX Runtime. skl2onnx repeats it in the trees
+    that give a classifier's `decision_leaf`."""
     weights = _either(target_weights, target_weights_as_tensor)
     ballots = _columns("target", target_treeids, target_nodeids, target_ids, weights)
+    if n_targets == 1:
+        firsts = np.unique((ballots[0] << 32) + ballots[1], return_index=True)[1]
+        ballots = [column[firsts] for column in ballots]
     y = _numbered(x, ballots, n_targets, aggregate_function, **nodes)
     return build.cast(scores.transformed(y, post_transform), FLOAT32)
 
