@@ -134,6 +134,21 @@ KINDS = {
             for n, test in [(0, True), (2, False), (2, True)]
         ],
     ),
+    "a trip that adds an axis for each hit": (
+        parse(
+            "float[7] x, float[2] first",
+            FOUND
+            + "n = Size(found) "
+            + loop(
+                "n",
+                '""',
+                "next = Unsqueeze(s, at0) row = ReduceMax <keepdims = 0> (s)",
+                "float row",
+            ),
+            ROWS,
+        ),
+        [{"x": hits(n), "first": normal(2)} for n in (0, 2, 3, 0)],
+    ),
     "a computed 0 or -1 in a shape": (
         parse("float[2, 3, 4] x, float[3] f", "s = Cast <to = 7> (f) y = Reshape(x, s)"),
         [

@@ -132,16 +132,8 @@ class Context:
         return self._pinned.get(measure.name, measure.size)
 
     def guess(self, test: Node, reason: str) -> bool | None:
-        """What this build takes a bool scalar to be that the data decides. Each call checks it.
-
-        There is no guess for a test of settings or of open sizes, nor within a loop's trial.
-        """
-        need = static.needs(test)
-        inner = [static.needs(m.node) for block in self._blocks[1:] for m in block.measures]
-        names = [name for x in (need, *inner) for name in (*x.inputs, *x.sizes)]
-        if any(name.startswith("#") and not name.startswith(MEASURED) for name in names):
-            return None
-        if self.is_setting(test) or not (need.inputs or set(need.sizes) - self._sizes):
+        """What this build takes a bool scalar to be that the data decides. Each call checks it."""
+        if not self._can_guess(test):
             return None
         size = self._measured(self.settle(build.cast(test, INT64)), 1, BRANCH)
         if isinstance(size, int):
@@ -152,6 +144,24 @@ class Context:
         self.other_guesses[str(size)] = int(not truth)
         self.require(Condition(size, int(truth), True, reason, unless_pinned=True))
         return truth
+
+    def guess_count(self, x: Node, usual: int, reason: str) -> Node:
+        """Like `guess`, for an integer scalar. With no guess, the result is `x` itself."""
+        if not self._can_guess(x):
+            return x
+        size = self._measured(self.settle(build.maximum(build.cast(x, INT64), 0)), None)
+        if not isinstance(size, int):
+            self.require(Condition(size, usual, True, reason, unless_pinned=True))
+        return build.constant(size if isinstance(size, int) else usual, INT64)
+
+    def _can_guess(self, x: Node) -> bool:
+        """Not if settings or open sizes decide `x`, nor within a loop's trial."""
+        need = static.needs(x)
+        inner = [static.needs(m.node) for block in self._blocks[1:] for m in block.measures]
+        names = [name for y in (need, *inner) for name in (*y.inputs, *y.sizes)]
+        if any(name.startswith("#") and not name.startswith(MEASURED) for name in names):
+            return False
+        return not self.is_setting(x) and bool(need.inputs or set(need.sizes) - self._sizes)
 
     def within_capacity(self, x: Node, axis: int) -> Node:
         """`x`, whose size on one axis the caller's capacity must hold."""

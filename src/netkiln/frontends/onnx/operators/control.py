@@ -136,8 +136,15 @@ def loop(*inputs: Value | None, body: Subgraph, context: Context) -> Sequence[Va
 
     if trips == 0 or (going is not None and going.op == build.constant(False).op):
         return [*states, *_no_rows(states, body, context)]
+
+    def unrolled(reason: str) -> list[Value]:
+        # Two trips are the fewest that show whether the body's own condition is known.
+        return _unrolled(
+            limit and context.guess_count(limit, 2, reason), going, states, body, context
+        )
+
     if context.unrolls:
-        return _unrolled(limit, going, states, body, context)
+        return unrolled("it is unrolled")
 
     def step(number: Dim, current: Sequence[Value]) -> list[Value]:
         return body.call([build.sizes([number], ()), build.constant(True), *current])
@@ -154,9 +161,9 @@ def loop(*inputs: Value | None, body: Subgraph, context: Context) -> Sequence[Va
         return carried.finish(_rolled(trips, None if counts else limit, going, carried, context))
     except UnsupportedError as error:
         try:
-            return _unrolled(limit, going, states, body, context)
+            return unrolled(reason := f"{error}, so it must be unrolled")
         except ValueNeededError as need:
-            need.args = (f"{error}, so it must be unrolled; {need}",)
+            need.args = (f"{reason}; {need}",)
             raise need if context.can_pin(need) else error from None
 
 
@@ -240,7 +247,8 @@ def _unrolled(
         going = going and _scalar(test, context)
         states = made[: len(states)]
         rows.append(tensors(made[len(states) :]))
-    return [*states, *(rearranging.stack(column, 0) for column in zip(*rows, strict=True))]
+    stacks = [rearranging.stack(column, 0) for column in zip(*rows, strict=True)]
+    return [*states, *(stacks if rows else _no_rows(states, body, context))]
 
 
 @operator("Scan", any_values=True)
