@@ -33,10 +33,18 @@ LAYERS, SHARED_HEADS, FEATURES, WORDS = 30, 3, 64, 49152
 TURNS, TOKENS_A_TURN = 9, 8
 #: How far the logits may be from ONNX Runtime's, as a share of their spread, for the median token.
 #: With 4 bits both round activations to int8, which puts each about 0.05 from float arithmetic.
-TOLERANCES = {"f32": 1e-4, "q4": 0.15}
+TOLERANCES = {"f32": 1e-4, "wide": 1e-4, "q4": 0.15}
 #: It lets the spinning threads of the last rival go to sleep.
 PAUSE = 0.1
-OURS, ONNX_RUNTIME = "netkiln", "ONNX Runtime"
+OURS, ONNX_RUNTIME, LLAMA_CPP = "netkiln", "ONNX Runtime", "llama.cpp"
+#: The weights of all products, each of which a token reads.
+WEIGHTS = 134_479_872
+#: The bytes that each engine keeps for a weight, with its scale, and for a number in the cache.
+BYTES = {
+    "f32": {OURS: (2, 4), ONNX_RUNTIME: (4, 4)},
+    "wide": {OURS: (4, 4), ONNX_RUNTIME: (4, 4)},
+    "q4": {OURS: (18 / 32, 4), ONNX_RUNTIME: (20 / 32, 4), LLAMA_CPP: (18 / 32, 2)},
+}
 
 #: Takes tokens and the position of the first, which is 0 or follows the last call's. Gives logits.
 Engine = Callable[[np.ndarray, int], np.ndarray]
@@ -117,11 +125,17 @@ def bandwidth(threads: int) -> float:
         return data.nbytes / min(min(timeit.repeat(way, number=1, repeat=2)) for way in ways)
 
 
-def weight_bytes(path: Path) -> int:
-    """What the file holds for its products, all of which each token reads."""
-    graph = onnx.load(path).graph
-    read = {name for node in graph.node if node.op_type.startswith("MatMul") for name in node.input}
-    return sum(len(x.raw_data) for x in graph.initializer if x.name in read)
+def model(weights: str) -> Path:
+    """SmolLM2's float32 weights all fit in bfloat16. The "wide" ones are scaled so as not to."""
+    if weights != "wide":
+        return generate.export(FOLDER, weights)
+    if not (path := FOLDER / "smollm2_wide.onnx").exists():
+        scaled = onnx.load(model("f32"))
+        for x in (x for x in scaled.graph.initializer if "MatMul" in x.name):
+            x.raw_data = (np.frombuffer(x.raw_data, np.float32) * np.float32(1.001)).tobytes()
+        onnx.save(scaled, unfinished := path.with_suffix(".partial"))
+        unfinished.replace(path)
+    return path
 
 
 def show_profile(program: netkiln.Program, state: netkiln.State, tokens: np.ndarray) -> None:
@@ -133,15 +147,13 @@ def show_profile(program: netkiln.Program, state: netkiln.State, tokens: np.ndar
 
 
 def race(weights: str, threads: int, options: argparse.Namespace) -> None:
-    path, length = generate.export(FOLDER, weights), options.prompt
+    path, length = model(weights), options.prompt
     program = netkiln.compile(path, state="auto", threads=threads)
     if options.build_only:
         return
     capacity = length + TURNS * TOKENS_A_TURN + 1
-    tokens, state = (
-        np.random.default_rng(0).integers(0, WORDS, (1, capacity)),
-        program.make_state(capacity),
-    )
+    tokens = np.random.default_rng(0).integers(0, WORDS, (1, capacity))
+    state = program.make_state(capacity)
     engines = {
         OURS: open_ours(program, state),
         ONNX_RUNTIME: open_onnxruntime(path, threads, capacity),
@@ -151,22 +163,15 @@ def race(weights: str, threads: int, options: argparse.Namespace) -> None:
     turns = [[(tokens[:, i : i + 1], i) for i in turn] for turn in places]
     steps = take_turns(engines, turns, TOLERANCES[weights])
 
-    cache_bytes, stored = (
-        2 * LAYERS * SHARED_HEADS * FEATURES * 4 * places.mean(),
-        weight_bytes(path),
-    )
-    rows = {
-        name: (min(prompts[name]), statistics.median(steps[name]), stored + cache_bytes)
-        for name in engines
-    }
+    rows = {name: (min(prompts[name]), statistics.median(steps[name])) for name in engines}
     if weights == "q4" and not options.no_llama_cpp:
         prompt = llama_cpp.seconds(threads, options.rounds, prompt=length)
         step = llama_cpp.seconds(threads, TURNS, tokens=TOKENS_A_TURN, after=length) / TOKENS_A_TURN
-        # Its scales and its cache are float16: 18 bytes for 32 weights, where the file has 20.
-        rows["llama.cpp"] = (prompt, step, stored * 18 / 20 + cache_bytes / 2)
-    most = bandwidth(threads)
+        rows[LLAMA_CPP] = (prompt, step)
+    most, cached = bandwidth(threads), 2 * LAYERS * SHARED_HEADS * FEATURES * places.mean()
     print(f"{weights}, threads={threads}, prompt of {length:,}; memory gives {most / 1e9:.1f} GB/s")
-    for name, (prompt, step, read) in rows.items():
+    for name, (prompt, step) in rows.items():
+        read = np.dot(BYTES[weights][name], (WEIGHTS, cached))
         print(
             f"  {name:13} a token {step * 1e3:5.1f} ms ({step / rows[OURS][1]:.2f}x ours), "
             f"{read / step / most:4.0%} of the bandwidth; "

@@ -86,8 +86,9 @@ def test_a_failed_call_leaves_the_state_whole(kind, target):
     follow(program, state, calls[1:])
 
 
-def test_a_state_with_no_capacity_keeps_growing():
+def test_a_state_with_no_capacity_keeps_growing_without_reading_the_model_again(monkeypatch):
     program = compiled(GQA)
+    monkeypatch.delattr("netkiln.driver.variants._Variant")
     follow(program, program.make_state(), conversation(GQA, [255, 1, 1, 300, 1]))
 
 

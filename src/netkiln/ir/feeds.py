@@ -113,13 +113,12 @@ def as_array(name: str, value: Any) -> Array:
 def convert(name: str, value: Any, wanted: TensorType) -> Array:
     """Floats convert to floats and integers to integers that hold them; nothing else converts."""
     array = as_array(name, value)
-    written_out = isinstance(value, list | tuple | int) and is_integer(array.dtype)
     if wanted.range is not None and is_integer(array.dtype):
         if array.size and not wanted.range.low <= array.min() <= array.max() <= wanted.range.high:
             found = f"{array.min()} to {array.max()}"
             raise InputError(f"input {name!r} holds {found}, but the model takes {wanted.range}")
     elif array.dtype != wanted.dtype and not (
-        is_float(wanted.dtype) and (is_float(array.dtype) or written_out)
+        is_float(wanted.dtype) and (is_float(array.dtype) or _is_written_out(value, array))
     ):
         problem = f"input {name!r} is {array.dtype.name}, but the model takes {wanted.dtype.name}"
         if array.dtype == np.uint8 and is_float(wanted.dtype):
@@ -127,7 +126,12 @@ def convert(name: str, value: Any, wanted: TensorType) -> Array:
         else:
             problem += "; convert it first"
         raise InputError(problem)
-    return np.require(array, wanted.dtype, ["C", "A", "E"])
+    array = np.asarray(array, wanted.dtype, order="C")
+    return array if array.flags.aligned else array.copy()
+
+
+def _is_written_out(value: Any, array: Array) -> bool:
+    return isinstance(value, list | tuple | int) and is_integer(array.dtype)
 
 
 def convert_all(inputs: Mapping[str, TensorType], feed: Mapping[str, Any]) -> dict[str, Array]:

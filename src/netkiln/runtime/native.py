@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -95,6 +95,9 @@ class NativeRunner:
         self._ready = [
             (name, x.dtype, x == TensorType(x.dtype, x.shape)) for name, x in self._inputs.items()
         ]
+        self._input_axes, self._output_axes = _axes(recipe["inputs"]), _axes(recipe["outputs"])
+        self._names = [y["name"] for y in recipe["outputs"]]
+        self._dtypes = [np.dtype(y["dtype"]) for y in recipe["outputs"]]
         self._layouts: dict[Shapes, _Layout] = {}
         self._slots: list[_Slot] = []
         #: A model that is too small to share its kernels among threads shares its samples.
@@ -198,8 +201,8 @@ class NativeRunner:
         self, handles: list[int], layout: _Layout, seconds: Any, placed: Mapping[str, int]
     ) -> dict[str, Array]:
         """Outputs get the most room that they can need, and the capacity grows until it will do."""
-        slot, ranks = self._slot(), [len(shape) for _, shape, _ in layout.outputs]
-        slot.request.output_dims = actual = _ffi.new("int64_t[]", sum(ranks))
+        slot = self._slot()
+        slot.request.output_dims = actual = _dims_for(self._output_axes)
         slot.request.seconds = _ffi.NULL if seconds is None else seconds
         while True:
             made = (y for y in layout.outputs if y[0] not in placed)
@@ -215,7 +218,7 @@ class NativeRunner:
         self._slots.append(slot)
         if status:
             raise self._failure(status)
-        shapes = dict(zip((y[0] for y in layout.outputs), _split(actual, ranks), strict=True))
+        shapes = dict(zip(self._names, _split(actual, self._output_axes), strict=True))
         return {k: y[: math.prod(shapes[k])].reshape(shapes[k]).copy() for k, y in rooms.items()}
 
     def _failure(self, status: int, more: str = "") -> Error:
@@ -235,17 +238,16 @@ class NativeRunner:
         values = feeds.match_shapes(self._inputs, named)
         given = values | {CAPACITY.name: self._capacity}
         sizes = _ffi.new("int64_t[]", [given[size["name"]] for size in recipe["sizes"]])
-        ranks = [[len(x["shape"]) for x in recipe[side]] for side in ("inputs", "outputs")]
-        inputs, outputs = (_ffi.new("int64_t[]", sum(side)) for side in ranks)
+        inputs, outputs = _dims_for(self._input_axes), _dims_for(self._output_axes)
         workspace = _ffi.new("size_t *")
         if status := self._library.nk_v1_prepare(sizes, inputs, outputs, workspace):
             raise self._failure(status, f", but {feeds.describe_sizes(values)}")
         # Only the library knows a dimension that is an expression over the sizes.
-        for (name, x), wanted in zip(self._inputs.items(), _split(inputs, ranks[0]), strict=True):
-            if wanted != named[name]:
-                feeds.match_shapes({name: x.with_shape(wanted)}, {name: named[name]})
-        described = zip(recipe["outputs"], _split(outputs, ranks[1]), strict=True)
-        results = tuple((x["name"], shape, np.dtype(x["dtype"])) for x, shape in described)
+        if (wanted := _split(inputs, self._input_axes)) != shapes:
+            exact = zip(self._inputs.items(), wanted, strict=True)
+            feeds.match_shapes({name: x.with_shape(shape) for (name, x), shape in exact}, named)
+        made = _split(outputs, self._output_axes)
+        results = tuple(zip(self._names, made, self._dtypes, strict=True))
         if len(self._layouts) >= _LAYOUTS_KEPT:
             self._layouts.clear()
         self._layouts[shapes] = layout = _Layout(shapes, sizes, results, workspace[0])
@@ -262,9 +264,18 @@ def _input_type(entry: Mapping[str, Any], lows: Mapping[str, int]) -> TensorType
     return TensorType(entry["dtype"], tuple(map(dimension, entry["shape"])), values)
 
 
-def _split(flat: Any, ranks: Sequence[int]) -> Shapes:
-    numbers = iter(flat)
-    return tuple(tuple(islice(numbers, rank)) for rank in ranks)
+def _axes(entries: Sequence[Mapping[str, Any]]) -> list[slice]:
+    """Where each tensor's dimensions lie among those of all."""
+    ends = accumulate((len(x["shape"]) for x in entries), initial=0)
+    return [slice(*pair) for pair in pairwise(ends)]
+
+
+def _dims_for(axes: Sequence[slice]) -> Any:
+    return _ffi.new("int64_t[]", axes[-1].stop if axes else 0)
+
+
+def _split(flat: Any, axes: Sequence[slice]) -> Shapes:
+    return tuple(map(tuple(flat).__getitem__, axes))
 
 
 def _handles(arrays: Sequence[Array]) -> list[int]:

@@ -28,7 +28,7 @@ _MAX_FEATURES = 512
 _BLOCK = 128
 _ROWS = 192
 #: Up to this many rows, or one token's, read keys and values in place, in tiles of a few rows.
-#: Short blocks keep memory busy: on Zen 3, 32 keys reach 95% of its bandwidth and 128 reach 88%.
+#: Short blocks keep memory busy: on Zen 3, those of 16 or 64 keys take over 10% longer.
 _FEW_ROWS = 16
 _IN_PLACE_TILE = 4
 _IN_PLACE_BLOCK = 32

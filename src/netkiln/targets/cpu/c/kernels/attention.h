@@ -125,17 +125,31 @@ NK_INLINE nk_vector nk_sum_each(nk_vector *c) {
   return c[0];
 }
 
-NK_INLINE void nk_fetch_token(nk_attention_form form, const float *keys, const float *values,
-                              int64_t j) {
-  nk_fetch(keys + j * form.key_pitch, 4 * form.depth);
-  nk_fetch(values + j * form.value_pitch, 4 * form.features);
+/* Fetches a share of the next `block` tokens of `size` floats, from both of their halves. */
+NK_INLINE void nk_fetch_share(const float *tokens, int64_t block, int64_t size, int64_t pitch,
+                              int is_late, int64_t step, int64_t steps) {
+  const int64_t quarter = block * size / 4, share = (quarter + steps - 1) / steps;
+  for (int64_t i = 0; i < share; i += 16) {
+    const uint64_t at = is_late * quarter + step * share + i;
+    const int64_t offset = pitch == size ? at : at / size * pitch + at % size;
+    nk_fetch(tokens + block * pitch + offset, 4);
+    nk_fetch(tokens + block * 3 / 2 * pitch + offset, 4);
+  }
+}
+
+NK_INLINE void nk_fetch_next(nk_attention_form form, const float *keys, const float *values,
+                             int is_late, int64_t step, int64_t steps) {
+  nk_fetch_share(keys, form.block, form.depth, form.key_pitch, is_late, step, steps);
+  nk_fetch_share(values, form.block, form.features, form.value_pitch, is_late, step, steps);
 }
 
 /* Few queries do not earn back the packing, and wait for memory. So these two read keys and values
-   where they lie, in whole vectors. Each fetches half of the block after the next, keys and values
-   by turns, since two streams arrive faster than one. */
+   where they lie, in whole vectors. Each fetches half of the next block, a little at every step and
+   in four streams, which keeps memory busy while it computes. */
 NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, const float *keys,
                                  const float *values, int64_t count, float *restrict scores) {
+  const int64_t steps = form.block / N * form.rows * (form.depth / N);
+  int64_t step = 0;
   NK_ROLLED
   for (int64_t j = 0; j < count; j += N) {
     const float *key[N];
@@ -143,12 +157,12 @@ NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, c
     NK_ROLLED
     for (int r = 0; r < form.rows; r++) {
       nk_vector c[N];
-      for (int i = r; i < N / 2; i += form.rows)
-        nk_fetch_token(form, keys, values, 2 * form.block + j / 2 + i);
       NK_FOR(i, N) c[i] = (nk_vector){0};
       NK_ROLLED
-      for (int64_t k = 0; k < form.depth; k += N)
+      for (int64_t k = 0; k < form.depth; k += N) {
+        nk_fetch_next(form, keys, values, 0, step++, steps);
         NK_FOR(i, N) c[i] += NK_LOAD(queries + r * form.depth + k) * NK_LOAD(key[i] + k);
+      }
       NK_STORE(scores + r * form.block + j, nk_sum_each(c));
     }
   }
@@ -157,17 +171,17 @@ NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, c
 NK_INLINE void nk_weigh_in_place(nk_attention_form form, const float *weights, const float *keys,
                                  const float *values, int64_t count, float *restrict sums) {
   const nk_float_form tile = {.rows = form.rows, .vectors = form.vectors, .sums_pitch = form.width};
-  const uint32_t period = 2 * form.features / (form.vectors * N);
+  const int64_t steps = form.features / (form.vectors * N) * form.block;
   const float *rows[NK_MAX_SUMS];
-  uint32_t step = 0;
+  int64_t step = 0;
   NK_FOR_ROWS(form) rows[r] = weights + r * form.block;
   NK_ROLLED
   for (int64_t f = 0; f < form.features; f += form.vectors * N) {
     nk_vector c[NK_MAX_SUMS];
     NK_FOR_SUMS(form) c[i] = (nk_vector){0};
     NK_ROLLED
-    for (int64_t j = 0; j < count; j++, step++) {
-      if (step % period == 0) nk_fetch_token(form, keys, values, 5 * form.block / 2 + step / period);
+    for (int64_t j = 0; j < count; j++) {
+      nk_fetch_next(form, keys, values, 1, step++, steps);
       NK_N(nk_add_term)(tile, c, rows, j, values + j * form.value_pitch + f);
     }
     NK_N(nk_store_tile)(tile, c, 1, sums + f);

@@ -212,11 +212,15 @@ NK_INLINE void nk_dot_run(nk_packing p, int height, int length, int is_signed,
   }
 }
 
+/* A row or two wait for memory, and so fetch their weights this many bytes ahead. */
+#define NK_LEAD 2048
+
 /* `height` rows in int8 times `depth` terms of a panel. A row is right if its sums are finite. */
 NK_INLINE void nk_packed_int8_tile(nk_packing p, int height, int length, int is_signed,
                                    const uint8_t *const *rows, nk_panel w, int64_t depth,
                                    float *restrict sums) {
   const float middle = (float)(1 << (p.bits - 1));
+  const int run_bytes = nk_block_bytes(p) * length / p.block;
   NK_ROLLED
   for (int lane = 0; lane < p.lanes; lane += NK_WIDTH) {
     nk_floats totals[NK_MAX_SUMS];
@@ -228,6 +232,7 @@ NK_INLINE void nk_packed_int8_tile(nk_packing p, int height, int length, int is_
       const int done = (int)(k % p.block);
       const uint8_t *at = block + nk_lines_start(p) + done * p.bits / 8 * p.lanes + 4 * lane;
       nk_ints c[NK_MAX_SUMS];
+      if (height <= 2) NK_FOR(j, p.strips) nk_fetch(at + j * w.pitch + NK_LEAD, run_bytes);
       nk_dot_run(p, height, length, is_signed, runs, at, w.pitch, c);
       NK_FOR(r, height) NK_FOR(j, p.strips) {
         const uint8_t *own = block + j * w.pitch;
