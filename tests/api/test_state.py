@@ -120,6 +120,8 @@ def test_float16_caches_grow_in_place(kind):
     state, expected = program.make_state(9), fed_back(model, feeds, empty_caches(model, 1, "f2"))
     for feed, outputs in zip(feeds, expected, strict=True):
         assert_close(program.run(feed, state=state), outputs, 2e-2)
+    made = (row["output"] for row in program.report["layers"])
+    assert not [y for y in made if re.match(r"float32.*past.*, 16]", y)], "a cache is widened whole"
 
 
 @slow

@@ -14,11 +14,13 @@ from netkiln.codegen.indices import Index
 from netkiln.codegen.nest import Loop, loops_over
 from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Array, Dim, Node, dims
+from netkiln.ir.arrays import FLOAT16
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import BOOL, FLOAT32
-from netkiln.ops import Attention, Composite, build
+from netkiln.ops import Attention, Cast, Composite, build
 from netkiln.targets.cpu.gemm.problem import evened
 from netkiln.targets.cpu.kernel import Code, CpuOp
+from netkiln.targets.cpu.kernels.halves import HalfCast
 from netkiln.targets.cpu.machine import Machine
 from netkiln.targets.cpu.writer import KernelWriter, trips
 
@@ -55,7 +57,13 @@ def lower(node: Node, machine: Machine) -> Node | None:
     q, k, v, *rest = node.inputs
     rest = [x if x.dtype == BOOL else build.cast(x, FLOAT32) for x in rest]
     may_be_zero = node.op.may_be_zero(*node.op.masks(rest))
-    return OnlineAttention(node.type, node.op)(q, k, v, may_be_zero, *rest)
+    return OnlineAttention(node.type, node.op)(q, _stored(k), _stored(v), may_be_zero, *rest)
+
+
+def _stored(x: Node) -> Node:
+    """The kernel widens float16 a block at a time, so that a cache of it is never copied."""
+    is_widened = isinstance(x.op, Cast | HalfCast) and x.inputs[0].dtype == FLOAT16
+    return x.inputs[0] if is_widened else x
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,8 @@ class OnlineAttention(CpuOp):
     source: Attention
 
     def evaluate(self, *inputs: Array) -> Array:
-        return Composite.evaluate(self.source, *inputs[:3], *inputs[4:])
+        q, k, v = (x.astype(FLOAT32, copy=False) for x in inputs[:3])
+        return Composite.evaluate(self.source, q, k, v, *inputs[4:])
 
     def access(self, operand: int) -> Access:
         return "once" if operand == 0 else "rows" if operand < 3 else "recomputed"
@@ -141,6 +150,9 @@ class _AttentionWriter(KernelWriter):
         if packs:
             sizes["key_panels"] = self.most_keys * self.depth
             sizes["value_panels"] = self.most_keys * self.width
+        for name, x in (("keys", self.k), ("values", self.v)):
+            if x.dtype == FLOAT16:
+                sizes[name] = self.most_keys * dims.estimate(x.shape[-1])
         for name, size in sizes.items():
             self.declare("float *const", name, f"(float *)scratch + {end}")
             end += _rounded_up(size, 16)
@@ -184,11 +196,26 @@ class _AttentionWriter(KernelWriter):
             features=self.features,
             width=self.width,
             block=block,
-            key_pitch=self.frame.places[self.k].strides[-2],
-            value_pitch=self.frame.places[self.v].strides[-2],
+            key_pitch=self.pitch(self.k) if self.k.dtype == FLOAT32 else self.depth,
+            value_pitch=self.pitch(self.v) if self.v.dtype == FLOAT32 else self.features,
             rows=rows,
             vectors=max(n for n in fitting if vectors % n == 0),
         )
+
+    def pitch(self, x: Node) -> Dim:
+        return self.frame.places[x].strides[-2]
+
+    def read_block(self, name: str, x: Node) -> str:
+        """Makes `name` the floats of the tokens from `key` on. Gives their `nk_tokens`."""
+        corner = (*self.head, indices.variable("key", self.keys), 0)
+        address = self.frame.address(x, indices.broadcast_index(corner, x.shape))
+        first, unit = name if x.dtype == FLOAT32 else f"stored_{name}", x.dtype.itemsize
+        self.declare(f"const {c.storage(x.dtype)} *const", first, address)
+        sizes = {"bytes": unit * x.shape[-1], "pitch": unit * self.pitch(x)}
+        tokens = self.struct("nk_tokens", first=first, **sizes)
+        if x.dtype == FLOAT16:
+            self.do("nk_widen_tokens", tokens, "held", name)
+        return tokens
 
     def sweep(self, in_place: bool) -> None:
         """Over all the keys, a block at a time, and within a block a tile of rows at a time."""
@@ -201,10 +228,7 @@ class _AttentionWriter(KernelWriter):
             self.line(f"const float largest = nk_magnitude(queries, count * {self.depth});")
         with self.loop("key", self.keys, step=block):
             self.let("held", self.call("nk_dim_min", block, self.text(self.keys, " - key")))
-            corner = (*self.head, indices.variable("key", self.keys), 0)
-            for pointer, x in (("keys", self.k), ("values", self.v)):
-                address = self.frame.address(x, indices.broadcast_index(corner, x.shape))
-                self.declare("const float *const", pointer, address)
+            stored = (self.read_block("keys", self.k), self.read_block("values", self.v))
             panels = ("key_panels", "value_panels")
             if not in_place:
                 with self.outlined("pack"):
@@ -219,7 +243,7 @@ class _AttentionWriter(KernelWriter):
                 if skips:
                     with self.block("if (!plain && bound < INFINITY)"):
                         self.trim()
-                operands = [("keys", "values", "held")] * 2
+                operands: list[tuple[str, ...]] = [(x, "held", *stored) for x in ("keys", "values")]
                 if not in_place:
                     operands = [(x, "first", "last") for x in panels]
                 with self.outlined(f"score_{name}"):

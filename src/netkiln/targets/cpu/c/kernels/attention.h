@@ -6,6 +6,7 @@
 
 #include <float.h>
 
+#include "halves.h"
 #include "rows.h"
 #include "transpose.h"
 #define N NK_LANES
@@ -125,29 +126,36 @@ NK_INLINE nk_vector nk_sum_each(nk_vector *c) {
   return c[0];
 }
 
-/* Fetches a share of the next `block` tokens of `size` floats, from both of their halves. */
-NK_INLINE void nk_fetch_share(const float *tokens, int64_t block, int64_t size, int64_t pitch,
-                              int is_late, int64_t step, int64_t steps) {
-  const int64_t quarter = block * size / 4, share = (quarter + steps - 1) / steps;
-  for (int64_t i = 0; i < share; i += 16) {
-    const uint64_t at = is_late * quarter + step * share + i;
-    const int64_t offset = pitch == size ? at : at / size * pitch + at % size;
-    nk_fetch(tokens + block * pitch + offset, 4);
-    nk_fetch(tokens + block * 3 / 2 * pitch + offset, 4);
-  }
+/* A block of keys or values as it is stored: a token takes `bytes`, and the next is `pitch` on. */
+typedef struct {
+  const void *first;
+  int64_t bytes, pitch;
+} nk_tokens;
+
+NK_INLINE void nk_widen_tokens(nk_tokens from, int64_t count, float *restrict to) {
+  const int64_t size = from.bytes / 2, run = from.pitch == from.bytes ? count : 1;
+  for (int64_t j = 0; j < count; j += run)
+    nk_cast_to_float32((const uint16_t *)from.first + j * from.pitch / 2, run * size, to + j * size);
 }
 
-NK_INLINE void nk_fetch_next(nk_attention_form form, const float *keys, const float *values,
-                             int is_late, int64_t step, int64_t steps) {
-  nk_fetch_share(keys, form.block, form.depth, form.key_pitch, is_late, step, steps);
-  nk_fetch_share(values, form.block, form.features, form.value_pitch, is_late, step, steps);
+/* Fetches one of `steps` shares of the next block's first and third quarters, or if `is_late` of
+   its second and fourth. */
+NK_INLINE void nk_fetch_next(nk_tokens x, int64_t block, int is_late, int64_t step, int64_t steps) {
+  const int64_t quarter = block * x.bytes / 4, share = (quarter + steps - 1) / steps;
+  for (int64_t i = 0; i < share; i += 64) {
+    const uint64_t at = is_late * quarter + step * share + i;
+    const int64_t offset = x.pitch == x.bytes ? at : at / x.bytes * x.pitch + at % x.bytes;
+    nk_fetch((const char *)x.first + block * x.pitch + offset, 1);
+    nk_fetch((const char *)x.first + block * 3 / 2 * x.pitch + offset, 1);
+  }
 }
 
 /* Few queries do not earn back the packing, and wait for memory. So these two read keys and values
    where they lie, in whole vectors. Each fetches half of the next block, a little at every step and
    in four streams, which keeps memory busy while it computes. */
 NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, const float *keys,
-                                 const float *values, int64_t count, float *restrict scores) {
+                                 int64_t count, nk_tokens stored_keys, nk_tokens stored_values,
+                                 float *restrict scores) {
   const int64_t steps = form.block / N * form.rows * (form.depth / N);
   int64_t step = 0;
   NK_ROLLED
@@ -159,8 +167,9 @@ NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, c
       nk_vector c[N];
       NK_FOR(i, N) c[i] = (nk_vector){0};
       NK_ROLLED
-      for (int64_t k = 0; k < form.depth; k += N) {
-        nk_fetch_next(form, keys, values, 0, step++, steps);
+      for (int64_t k = 0; k < form.depth; k += N, step++) {
+        nk_fetch_next(stored_keys, form.block, 0, step, steps);
+        nk_fetch_next(stored_values, form.block, 0, step, steps);
         NK_FOR(i, N) c[i] += NK_LOAD(queries + r * form.depth + k) * NK_LOAD(key[i] + k);
       }
       NK_STORE(scores + r * form.block + j, nk_sum_each(c));
@@ -168,8 +177,9 @@ NK_INLINE void nk_score_in_place(nk_attention_form form, const float *queries, c
   }
 }
 
-NK_INLINE void nk_weigh_in_place(nk_attention_form form, const float *weights, const float *keys,
-                                 const float *values, int64_t count, float *restrict sums) {
+NK_INLINE void nk_weigh_in_place(nk_attention_form form, const float *weights, const float *values,
+                                 int64_t count, nk_tokens stored_keys, nk_tokens stored_values,
+                                 float *restrict sums) {
   const nk_float_form tile = {.rows = form.rows, .vectors = form.vectors, .sums_pitch = form.width};
   const int64_t steps = form.features / (form.vectors * N) * form.block;
   const float *rows[NK_MAX_SUMS];
@@ -180,8 +190,9 @@ NK_INLINE void nk_weigh_in_place(nk_attention_form form, const float *weights, c
     nk_vector c[NK_MAX_SUMS];
     NK_FOR_SUMS(form) c[i] = (nk_vector){0};
     NK_ROLLED
-    for (int64_t j = 0; j < count; j++) {
-      nk_fetch_next(form, keys, values, 1, step++, steps);
+    for (int64_t j = 0; j < count; j++, step++) {
+      nk_fetch_next(stored_keys, form.block, 1, step, steps);
+      nk_fetch_next(stored_values, form.block, 1, step, steps);
       NK_N(nk_add_term)(tile, c, rows, j, values + j * form.value_pitch + f);
     }
     NK_N(nk_store_tile)(tile, c, 1, sums + f);
