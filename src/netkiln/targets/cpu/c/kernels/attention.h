@@ -120,7 +120,7 @@ NK_INLINE nk_vector nk_sum_each(nk_vector *c) {
     c[i] = nk_zip_singles(c[2 * i], c[2 * i + 1], 0) + nk_zip_singles(c[2 * i], c[2 * i + 1], 1);
   NK_FOR(i, N / 4)
     c[i] = nk_zip_pairs(c[2 * i], c[2 * i + 1], 0) + nk_zip_pairs(c[2 * i], c[2 * i + 1], 1);
-  NK_FOR(round, N / 8) NK_FOR(i, N / 8 >> round)
+  NK_FOR(round, N / 8) NK_FOR(i, N / 8 - round)
     c[i] = nk_unzip_fours(c[2 * i], c[2 * i + 1], 0) + nk_unzip_fours(c[2 * i], c[2 * i + 1], 1);
 #endif
   return c[0];
