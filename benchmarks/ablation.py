@@ -43,7 +43,7 @@ KERNELS: dict[str, tuple[str, Any, str]] = {
     "panel_order": ("gemm.driver.Driver._order", _nothing, "lstm"),
     "bits": ("integer.dots._suits_bits", _nothing, "cnv_w1a1"),
     "depthwise_pairs": ("integer.dots.in_pairs", _nothing, "mobilenet_v2_int8"),
-    "integer_winograd": ("integer.winograd.suits", _nothing, "resnet18_int8"),
+    "integer_winograd": ("integer.winograd._suits", _nothing, "resnet18_int8"),
     "outliers": ("integer.outliers.pays", _nothing, "resnet50_int8"),
     "pooled_sums": ("integer.lowering._MAX_POOLED", 0, "cnv_w1a1"),
 }

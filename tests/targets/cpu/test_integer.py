@@ -8,6 +8,7 @@ from netkiln import ops, reference
 from netkiln.ir import Graph, Range
 from netkiln.runtime.toolchain import cpu_features
 from netkiln.targets.cpu.integer import uniform_thresholds
+from netkiln.targets.cpu.integer.product import IntegerProduct
 from netkiln.targets.cpu.isa import runnable
 from tests.onnx_models import make_model, node, normal, one_operator, run_onnxruntime
 from tests.random_graphs import assert_close
@@ -189,6 +190,9 @@ def test_narrow_sums_are_widened_before_they_overflow(isa):
         ("native", (2, 9, 14, 18), ("n", "h", 14, 18)),
         (ISAS[-2], (1, 101, 16), None),
         ("generic", (1, 4, 5, 12, 16), None),
+        ("native", (2, 15, 14, 20), ("n", 15, 14, 20)),
+        pytest.param("generic", (1, 3, 8, 11, 16), None, marks=pytest.mark.slow),
+        pytest.param("avx512", (1, 30, 17, 36), None, marks=pytest.mark.slow),
     ],
 )
 def test_products_of_shorts_go_by_winograd(isa, shape, declared):
@@ -196,13 +200,18 @@ def test_products_of_shorts_go_by_winograd(isa, shape, declared):
     assert kinds.count("winograd int16 add") == 1
 
 
-def test_winograd_is_exact_where_its_sums_wrap():
-    x = np.full((1, 8, 12, 448), 255, np.uint8)
-    x[:, :, 1::5] = 0
-    w = np.broadcast_to(np.int16([130, -130] * 8), (3, 3, 448, 16))
+@pytest.mark.parametrize(
+    ("channels", "largest", "rows"), [(448, 130, 4), (112, 130, 16), (16, 668, 16), (16, 669, 4)]
+)
+def test_winograd_is_exact_up_to_where_its_points_or_sums_overflow(channels, largest, rows):
+    x = np.full((1, 16, 12, channels), 255, np.uint8)
+    x[:, 8:, 1::5] = x[:, 9::5, :] = 0
+    w = np.broadcast_to(np.int16([largest, -largest] * 8), (3, 3, channels, 16))
     image = ops.build.placeholder("x", x.dtype, x.shape)
     graph = Graph({"x": image}, {"y": ops.Conv(SAME, 1)(image, ops.build.constant(w))})
     assert "winograd int16" in check(graph, {"x": x})
+    [kernel] = (x.op for x in lowered(graph).nodes if isinstance(x.op, IntegerProduct))
+    assert kernel.layout.dot.rows_a_sum == rows
 
 
 @pytest.mark.parametrize("levels", [Range(0, 1), TERNARY, Range(0, 15), Range(-4, 3)])

@@ -49,7 +49,8 @@ TEST products(nk_integer_form form, int words, const int32_t *outliers) {
     if (outliers && j / NK_LANES == 1) {
       const nk_outliers *entry = (const nk_outliers *)(outliers + 5);
       const uint8_t *a = (const uint8_t *)rows[r] + runs[entry->run] + entry->offset;
-      total += dot(form.dot, a + 4 * entry->picks[j % NK_LANES], (const uint8_t *)(entry->weights + j % NK_LANES));
+      const int32_t picks = entry->picks[j % NK_LANES], weights = entry->weights[j % NK_LANES];
+      total += a[picks & 15] * (int16_t)weights + a[picks >> 16 & 15] * (weights >> 16);
     }
     expect(sums[r][j], (int32_t)total, 0);
   }
@@ -77,7 +78,10 @@ TEST matrices(int words) {
 TEST outliers(void) {
   enum { SIZE = 2 + 2 * NK_LANES };
   int32_t list[5 + SIZE] = {5, 4, 3 + SIZE, 2 + SIZE, 1 + SIZE, 1, 8};
-  FOR(i, NK_LANES) list[7 + i] = between(0, NK_LANES - 1), list[7 + NK_LANES + i] = between(0, 255) << 8;
+  FOR(i, NK_LANES) {
+    list[7 + i] = (int32_t)(0x80008000 | between(0, 15) | between(0, 15) << 16);
+    list[7 + NK_LANES + i] = between(-128, 127) * 65536 + between(-128, 127);
+  }
   products(FORM(.dot = NK_UNSIGNED_BYTES, .burst = 1, .runs = 2, .planes = 1), 20, list);
 }
 
@@ -106,12 +110,12 @@ TEST points(void) {
   const int d[6] = {7, -30, 200, 9, -111, 54}, g[3] = {100, -7, 31};
   const int u[6] = {4 * d[0] - 5 * d[2] + d[4], -4 * (d[1] + d[2]) + d[3] + d[4], 4 * (d[1] - d[2]) - d[3] + d[4],
                     2 * (d[3] - d[1]) - d[2] + d[4], 2 * (d[1] - d[3]) - d[2] + d[4], 4 * d[1] - 5 * d[3] + d[5]};
-  const int v[6] = {6 * g[0], -4 * (g[0] + g[1] + g[2]), -4 * (g[0] - g[1] + g[2]),
-                    g[0] + 2 * g[1] + 4 * g[2], g[0] - 2 * g[1] + 4 * g[2], 24 * g[2]};
+  const int v[6] = {g[0], g[0] + g[1] + g[2], g[0] - g[1] + g[2],
+                    g[0] + 2 * g[1] + 4 * g[2], g[0] - 2 * g[1] + 4 * g[2], g[2]};
   nk_ints m[6], c[4];
   FOR(i, 6) m[i] = nk_all(u[i] * v[i]);
   nk_start(form, c, NULL);
-  nk_add_points(form, c, m, 1);
+  nk_add_points(form, c, m, 1, 1);
   nk_store_sums(form, c, 0, sums[0]);
   FOR(r, 4) expect(sums[0][r * NK_LANES], d[r] * g[0] + d[r + 1] * g[1] + d[r + 2] * g[2], 0);
 }

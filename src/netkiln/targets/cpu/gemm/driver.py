@@ -53,8 +53,9 @@ class Driver(ABC):
     sweeps_panels = False
     #: Whether the last panel overlaps the one before, so that all are full.
     overlaps = False
-    #: Whether the micro-kernel is inlined, so that its sums can stay in registers.
-    is_inlined = False
+    #: Whether the tallest tile is short work, so that its sums had better stay in registers. It
+    #: then has an unrolled epilogue of its own.
+    keeps_sums = False
     #: Whether the results' cache lines are fetched while the micro-kernel works.
     fetches_results = False
 
@@ -80,15 +81,14 @@ class Driver(ABC):
     def start_pass(self) -> None:  # noqa: B027
         """Write what comes before the tiles of one item and pass."""
 
-    def epilogue(self) -> None:
-        """Write what takes a tile's `sums` to the result."""
+    def epilogue(self, unrolled: int = 0) -> None:
+        """Write what takes a tile's `sums` to the result: any tile's, or `unrolled` rows."""
         out, kind = self.out, c.storage(self.dtype)
         for first, width in self.each_width():
             body, column = self._fused(first, width)
-            unrolls = self.is_inlined and len(self.heights) == 1 and len(body.lines) <= _SHORT
-            with self.each_row("NK_UNROLLED" if unrolls else "NK_ROLLED"):
+            with self.each_row(unrolled):
                 out.declare(f"const {kind} *", "sum", f"sums + r * {self.tile.columns}")
-                if not self.is_inlined and (target := self._copied_to(first, column)):
+                if not unrolled and (target := self._copied_to(first, column)):
                     out.do("memcpy", target, "sum", width * self.dtype.itemsize)
                 else:
                     out.vectorised((column,), body)
@@ -98,6 +98,9 @@ class Driver(ABC):
     ) -> Code:
         """The kernel. The operand with the number `scaled` has denormals."""
         out, columns = self.out, self.tile.columns
+        if self.keeps_sums:
+            is_short = len(self._fused(self.first_column, columns)[0].lines) <= _SHORT
+            self.keeps_sums = is_short and scaled is None
         with self._blocks() as items, ExitStack() as loops:
             if self.passes != 1:
                 out.let("passes", dims.maximum(self.passes, 1))
@@ -121,7 +124,7 @@ class Driver(ABC):
             if self.has_sums and self.passes != 1:
                 totals = f"(double *)scratch + (m - start) * {columns}"
                 out.line(f"if (!nk_add_pass(sums, {totals}, {count}, pass, passes)) continue;")
-            if self.has_sums:
+            if self.has_sums and not (self.keeps_sums and len(self.heights) == 1):
                 self.epilogue()
         scratch = 8 * self.block * columns if self.passes != 1 else 0
         code = out.code(kind, items, cycles, self.header)
@@ -140,7 +143,11 @@ class Driver(ABC):
 
     def each_height(self) -> Iterator[int]:
         """Gives each height that a tile can have, within the branch for it."""
-        return self.out.cases((f"height == {height}", height) for height in self.heights)
+        for height in self.out.cases((f"height == {height}", height) for height in self.heights):
+            yield height
+            if self.keeps_sums and height == self.heights[0]:
+                self.epilogue(height)
+                self.out.line("continue;" * (len(self.heights) > 1))
 
     def each_width(self) -> Iterator[tuple[Dim, Dim]]:
         """Gives a panel's first column and width: a full one's, and a narrower last one's."""
@@ -149,9 +156,10 @@ class Driver(ABC):
         return each_width(self.out, self.problem.columns, self.tile.columns)
 
     @contextmanager
-    def each_row(self, hint: str = "NK_ROLLED") -> Iterator[None]:
+    def each_row(self, unrolled: int = 0) -> Iterator[None]:
         """A loop in which `row` is the r-th of the tile."""
-        with self.out.loop("r", "height", hint=hint):
+        hint = "NK_UNROLLED" if unrolled else "NK_ROLLED"
+        with self.out.loop("r", unrolled or "height", hint=hint):
             self.out.let("row", "m + r")
             yield
 
@@ -164,11 +172,11 @@ class Driver(ABC):
         start = place.offset(self.problem.row_start(x.shape, self.batch, row))
         return self.frame.text(f"&{self.frame.pointer(place)}[", start + offset, "]")
 
-    def point_at_rows(self, x: Node, kind: str, offset: Dim = 0) -> None:
-        """Fills the array `rows` with a pointer for each row of the tile."""
-        self.out.array(f"const {kind} *", "rows", self.heights[0])
-        with self.out.loop("r", self.heights[0], hint="NK_UNROLLED"):
-            self.out.let("row", "m + r")
+    def point_at_rows(self, x: Node, kind: str, offset: Dim = 0, step: int = 1) -> None:
+        """Fills the array `rows` with a pointer for each row of the tile, or each `step` rows."""
+        self.out.array(f"const {kind} *", "rows", self.heights[0] // step)
+        with self.out.loop("r", self.heights[0] // step, hint="NK_UNROLLED"):
+            self.out.let("row", "m + r", f" * {step}" * (step > 1))
             address = self.row_address(x, indices.variable("row", self.rows), offset)
             self.out.line(f"rows[r] = {address};")
 

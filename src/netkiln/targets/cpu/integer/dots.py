@@ -106,7 +106,7 @@ class Dot:
     base: int = 0
     burst: int = 0
     planes: Planes | None = None
-    is_winograd: bool = False
+    winograd_axes: int = 0
     has_outliers: bool = False
 
     @property
@@ -128,7 +128,12 @@ class Dot:
     @property
     def rows_a_sum(self) -> int:
         """How many rows of results come from each row of sums."""
-        return winograd.RESULTS if self.is_winograd else 1
+        return int(winograd.RESULTS**self.winograd_axes)
+
+    @property
+    def points(self) -> int:
+        """How many products give those."""
+        return int(winograd.POINTS**self.winograd_axes)
 
     @property
     def word_bytes(self) -> int:
@@ -186,7 +191,7 @@ def choose(node: Node, isa: InstructionSet) -> Dot | None:
         if _pays(planes, kind == "masked_bits", w.op.value.shape[-2], isa):
             return Dot(kind, planes.base, planes.burst, planes)
     kind = "signed_bytes" if isa.signed_bytes else "unsigned_bytes"
-    base = _base(values, _TYPES[kind][0])
+    base, axes = _base(values, _TYPES[kind][0]), winograd.best_axes(node)
     if base is not None and w.range.within(Range.of_type(_INT8)):
         largest = max(abs(values.low - base), abs(values.high - base))
         burst = Range.of_type(_INT16).high // max(2 * largest * max(-w.range.low, w.range.high), 1)
@@ -194,10 +199,10 @@ def choose(node: Node, isa: InstructionSet) -> Dot | None:
             return Dot("signed_matrices", base)
         if burst or isa.byte_products != "saturating":
             return Dot(kind, base, burst)
-        if _is_single(node) and not winograd.suits(node) and outliers.pays(w.op.value, isa.lanes):
+        if _is_single(node) and not axes and outliers.pays(w.op.value, isa.lanes):
             return Dot(kind, base, 1, has_outliers=True)
     base = _base(values, _INT16)
-    return None if base is None else Dot("shorts", base, is_winograd=winograd.suits(node))
+    return None if base is None else Dot("shorts", base, winograd_axes=axes)
 
 
 def in_pairs(node: Node, isa: InstructionSet) -> Dot | None:

@@ -7,7 +7,6 @@ from typing import Generic, NamedTuple, TypeVar
 from netkiln.codegen import indices
 from netkiln.ir import Dim, Shape
 from netkiln.targets.cpu.gemm.problem import Problem, Tile, tap_offsets
-from netkiln.targets.cpu.integer import winograd
 from netkiln.targets.cpu.integer.dots import Dot, Planes
 from netkiln.targets.cpu.integer.steps import Steps
 
@@ -61,6 +60,4 @@ class Layout:
 
     def words(self, panel_words: Dim, runs: int) -> Dim:
         """The length of a run."""
-        return panel_words // (
-            runs * self.dot.loads * (winograd.POINTS if self.dot.is_winograd else 1)
-        )
+        return panel_words // (runs * self.dot.loads * self.dot.points)

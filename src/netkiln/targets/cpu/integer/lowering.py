@@ -141,7 +141,7 @@ def _pool_the_sums(machine: Machine, node: Node, shared: Shared) -> Node | None:
         case _:
             sums, falling = x, None
     dot = _dot(sums, machine) if isinstance(sums.op, Conv) and not shared(sums) else None
-    if dot is None or dot.is_winograd or not _takes_steps(sums, dot):
+    if dot is None or dot.winograd_axes or not _takes_steps(sums, dot):
         return None
     pooled = PooledSums(window, (False,) if falling is None else tuple(falling.tolist()))(sums)
     return pooled if falling is None else x.op(pooled, *x.inputs[1:])
@@ -230,7 +230,7 @@ class _Finder:
         if not (isinstance(x.op, Threshold) and self.is_private(x)):
             return None
         layer = self.continued(x.inputs[0]) if x.range.low <= planes.base <= x.range.high else None
-        if not layer or layer.skip or layer.dot.is_winograd or self.columns(layer) != x.shape[-1]:
+        if not layer or layer.skip or layer.dot.winograd_axes or self.columns(layer) != x.shape[-1]:
             return None
         return replace(layer, nodes=(*layer.nodes, x), packed=planes)
 

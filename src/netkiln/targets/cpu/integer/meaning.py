@@ -76,10 +76,11 @@ def _sums(layout: Layout, operands: Operands[Array], batch: tuple[int, ...]) -> 
         parts = [_dot(dot, *pair) for pair in zip(seen, np.split(w, len(runs)), strict=True)]
         return np.asarray(sum(parts), INT64)
 
-    if not dot.is_winograd:
+    if not dot.winograd_axes:
         return [products(runs, 0, w) for runs in places]
-    parts = enumerate(np.split(w, winograd.POINTS))
-    return [winograd.results(np.stack([products(places[0], p * length, w) for p, w in parts]))]
+    parts = enumerate(np.split(w, dot.points))
+    points = np.stack([products(places[0], p * length, w) for p, w in parts])
+    return [winograd.results(points, dot.winograd_axes)]
 
 
 def _dot(dot: Dot, seen: Array, w: Array) -> Array:

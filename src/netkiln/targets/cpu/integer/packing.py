@@ -78,7 +78,7 @@ def lowered(layer: Layer, x: Node, w: Node, skip: Node | None, machine: Machine)
         builder.scale = dot.planes.levels[1] - dot.planes.levels[0]
         directions = dot.planes.count - 2 * dot.planes.negative
         builder.offset = builder.offset - builder.scale * directions * negatives
-    elif not dot.is_winograd:
+    elif not dot.winograd_axes:
         x = _held(x, dot)
     _add_steps(builder, layer, Range.of_type(dtype))
     if layer.packed:
@@ -86,14 +86,15 @@ def lowered(layer: Layer, x: Node, w: Node, skip: Node | None, machine: Machine)
         kind = TensorType(np.uint8, shape)
     else:
         shape = (
-            (*problem.rows, problem.columns) if dot.is_paired or dot.is_winograd else result.shape
+            (*problem.rows, problem.columns) if dot.is_paired or dot.winograd_axes else result.shape
         )
         kind = TensorType(result.dtype if layer.lookup else dtype, shape, result.range)
 
     merged = _merged_taps(node, dot)
     multiplies = Problem.of(node).multiplies
-    if dot.is_winograd:
-        skip, multiplies = skip and winograd.lengthened(skip), problem.multiplies // dot.rows_a_sum
+    if dot.winograd_axes:
+        skip = skip and winograd.by_patch(skip, dot.winograd_axes)
+        multiplies = problem.multiplies // dot.rows_a_sum
     operands = [*_factors(layer, x, w, problem, tile, width), *filter(None, (skip, layer.lookup))]
     operands += [_table(builder, dot, problem, tile, width)] if builder.table else []
     steps = replace(builder.steps, dtype=dtype, has_skip=bool(skip), has_lookup=bool(layer.lookup))
@@ -102,8 +103,8 @@ def lowered(layer: Layer, x: Node, w: Node, skip: Node | None, machine: Machine)
     )
     sources = tuple(dict.fromkeys(source for part in layer.nodes for source in part.sources))
     made = replace(op(*operands), sources=sources)
-    if dot.is_winograd:
-        made = build.narrow(made, -2, 0, result.shape[-2])
+    if dot.winograd_axes:
+        made = winograd.by_line(made, dot.winograd_axes, result.shape)
     if not layer.packed:
         made = build.cast(build.reshape(made, result.shape), result.dtype)
     return replace(made, name=result.name, sources=sources)
@@ -118,10 +119,10 @@ def _factors(
     if dot.is_paired:
         overrun = -problem.columns % tile.columns
         return [_padded(x, node, -dot.base, overrun), _paired_panels(w, problem, tile)]
-    if dot.is_winograd:
-        panels, _ = _panels(winograd.weight_points(w), layer, problem, merged, tile, width)
-        x = _padded(x, node, 0, winograd.surplus(node) * x.shape[-1])
-        return [winograd.input_points(x), panels]
+    if axes := dot.winograd_axes:
+        panels, _ = _panels(winograd.weight_points(w, axes), layer, problem, merged, tile, width)
+        x = _padded(x, winograd.lengthened(node, axes), 0, 0)
+        return [winograd.input_points(x, axes), panels]
     if dot.has_outliers:
         w, entries = _without_outliers(w, merged, tile, width)
         left_out = [entries]
@@ -165,7 +166,8 @@ def to_planes(x: Node, planes: Planes, machine: Machine) -> Node:
 
 def _problem(layer: Layer, machine: Machine) -> tuple[Problem, tuple[tuple[int, ...], ...]]:
     """The kernel's rows and columns, and the places of a pool's window."""
-    problem = (winograd.problem_of if layer.dot.is_winograd else Problem.of)(layer.product)
+    axes = layer.dot.winograd_axes
+    problem = winograd.problem_of(layer.product, axes) if axes else Problem.of(layer.product)
     if layer.dot.is_depthwise:
         problem = replace(problem, batches=(1,), columns=layer.product.shape[-1])
     if (own_window := problem.window) is None:
@@ -176,8 +178,8 @@ def _problem(layer: Layer, machine: Machine) -> tuple[Problem, tuple[tuple[int, 
         return problem, ((0,) * len(own),)
     pool = layer.pool.window
     strides = tuple(a * b for a, b in zip(own, pool.strides, strict=True))
-    axes = zip(pool.size, pool.dilations, own, strict=True)
-    places = product(*(range(0, n * d * s, d * s) for n, d, s in axes))
+    slides = zip(pool.size, pool.dilations, own, strict=True)
+    places = product(*(range(0, n * d * s, d * s) for n, d, s in slides))
     window = replace(own_window, strides=strides)
     return replace(problem, rows=layer.nodes[-1].shape[:-1], window=window), tuple(places)
 
@@ -213,7 +215,7 @@ def _held(x: Node, dot: Dot) -> Node:
 
 
 def _merged_taps(node: Node, dot: Dot) -> int:
-    if not isinstance(node.op, Conv) or node.op.groups > 1 or dot.is_winograd:
+    if not isinstance(node.op, Conv) or node.op.groups > 1 or dot.winograd_axes:
         return 1
     return node.op.window.size[-1] if node.op.window.dilations[-1] == 1 else 1
 

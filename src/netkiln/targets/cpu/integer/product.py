@@ -83,7 +83,7 @@ class IntegerProduct(CpuOp):
         layout, driver = self.layout, _IntegerDriver(frame, self.layout, machine)
         problem, dot, steps = layout.problem, layout.dot, layout.steps
         name = "conv" if problem.window else "matmul"
-        name = "depthwise" if dot.is_depthwise else "winograd" if dot.is_winograd else name
+        name = "depthwise" if dot.is_depthwise else "winograd" if dot.winograd_axes else name
         held = "bits" if dot.planes else "int16" if dot.kind == "shorts" else "int8"
         fused = ["pool"] * (len(layout.places) > 1) + ["add"] * steps.has_skip
         fused += ["lookup"] * steps.has_lookup + ["pack"] * bool(layout.packed)
@@ -135,7 +135,8 @@ class _IntegerDriver(Driver):
 
     def multiply(self, operands: Sequence[Node]) -> None:
         out, (x, _, _, skip, lookup, _) = self.out, self.operands
-        self.point_at_rows(x, "void", self.first_column if self.dot.is_depthwise else 0)
+        offset = self.first_column if self.dot.is_depthwise else 0
+        self.point_at_rows(x, "void", offset, self.dot.rows_a_sum)
         if skip:
             for first, width in self.each_width():
                 with self.each_row():
@@ -149,11 +150,11 @@ class _IntegerDriver(Driver):
             out.declare("uint8_t *", "bits", self.frame.address(self.frame.anchor, index))
         for height in self.each_height():
             with out.outlined(f"tile{height}", "ahead"):
-                form = self._form(winograd.RESULTS if self.dot.is_winograd else height)
+                form = self._form(winograd.RESULTS if self.dot.winograd_axes else height)
                 out.line(f"const nk_integer_form form = {form};")
                 with out.rolled("part", "NK_LANES", step="NK_WIDTH"):
                     out.array("nk_ints", "c", "NK_MAX_SUMS")
-                    (self._by_winograd if self.dot.is_winograd else self._directly)(height)
+                    (self._by_winograd if self.dot.winograd_axes else self._directly)(height)
         if lookup:
             entries = f"(const uint8_t *){self.frame.address(lookup, (0,))}"
             out.do("nk_look_up_bytes", "(uint8_t *)sums", f"height * {self.tile.columns}", entries)
@@ -205,20 +206,24 @@ class _IntegerDriver(Driver):
         return self._finish(0)
 
     def _by_winograd(self, height: int) -> None:
-        """The sums at each point, for every fourth row; then four rows at a time from those."""
-        out, fours, vectors = self.out, height // winograd.RESULTS, self.tile.vectors
-        out.array("_Alignas(64) nk_ints", "points", winograd.POINTS * fours * vectors)
+        """The sums at each point, for each patch; then a patch's line at a time from those."""
+        out, dot, vectors = self.out, self.dot, self.tile.vectors
+        patches, lines = height // dot.rows_a_sum, dot.rows_a_sum // winograd.RESULTS
+        pitch = patches * vectors
+        out.array("_Alignas(64) nk_ints", "points", dot.points * pitch)
         out.line("memset(points, 0, sizeof points);")
-        with out.rolled("point", winograd.POINTS):
-            step, rows = out.text(4 * self.words), range(0, height, winograd.RESULTS)
-            starts = (f"(const char *)rows[{row}] + point * {step}" for row in rows)
+        with out.rolled("point", dot.points):
+            step = out.text(4 * self.words)
+            starts = (f"(const char *)rows[{row}] + point * {step}" for row in range(patches))
             out.array("const void *", "starts", values=starts)
             weights = f"weights + point * {step} * {self.run_count * self.tile.columns}"
-            sums = f"points + point * {fours * vectors}"
-            self._add_products(fours, sums, "starts", "runs", weights)
-        with out.rolled("four", fours):
+            self._add_products(patches, f"points + point * {pitch}", "starts", "runs", weights)
+        if lines > 1:
+            out.do("nk_points_to_lines", "points", winograd.POINTS * pitch)
+        with out.rolled("four", patches * lines):
             self._start()
-            out.do("nk_add_points", "form", "c", f"points + four * {vectors}", fours * vectors)
+            first = f"four % {lines} * {winograd.POINTS * pitch} + four / {lines} * {vectors}"
+            out.do("nk_add_points", "form", "c", f"points + {first}", pitch, dot.winograd_axes)
             self._finish(f"four * {winograd.RESULTS * self.tile.columns}")
 
     def _start(self) -> None:

@@ -1,6 +1,7 @@
 """Dense matrix products and direct convolutions of float32, or of bfloat16 with float32 sums."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -38,6 +39,8 @@ _MAX_VECTORS = 8
 _MAX_UNPACKED = 1 << 14
 #: A shorter product does not earn back the rounding of its input to bfloat16.
 _MIN_BF16_DEPTH = 64
+#: A tile of up to this many terms is inlined, if a layer has rows enough to repay the longer code.
+_SHALLOW, _MANY_ROWS = 64, 128
 #: How many weights ahead a lone tile fetches.
 _LEAD = 2048
 #: The most terms in one pass, and the most tiles whose totals wait between passes.
@@ -154,6 +157,8 @@ class _DenseDriver(Driver):
         self.header = "kernels/bfloat16.h" if self.is_bf16 else self.header
         is_large = dims.estimate(frame.anchor.type.nbytes) > machine.isa.cache // 2
         self.fetches_results = is_large and band == 0
+        is_shallow = dims.at_most(problem.depth, _SHALLOW)
+        self.keeps_sums = is_shallow and dims.estimate(self.rows) >= _MANY_ROWS
         self.counts, self.steps = self._terms(x)
         self.level, self.length = self._cut(self._most_terms(w.dtype.itemsize))
         whole = self.counts[self.level]
@@ -183,7 +188,8 @@ class _DenseDriver(Driver):
         self.point_at_rows(x, kind, indices.dot(self.corner, self.steps))
         out.declare(f"const {kind} *", "weights", self._weights(w))
         for height in self.each_height():
-            with out.outlined(f"tile{height}", "ahead"):
+            is_inlined = self.keeps_sums and height == self.heights[0]
+            with nullcontext() if is_inlined else out.outlined(f"tile{height}", "ahead"):
                 form = self.form(height, prefetch=self.prefetch)
                 if height == 1 and not taps and self._streams_weights(w):
                     row = f"nk_row_tile{self.tile.lanes}"

@@ -128,7 +128,7 @@ class Depthwise(CpuOp):
 class _DepthwiseDriver(Driver):
     """An item is one line. The window is in runs of `taps` along it, `unit` pixels being a step."""
 
-    sweeps_panels = overlaps = is_inlined = True
+    sweeps_panels = overlaps = keeps_sums = True
 
     def __init__(self, frame: Frame, op: Depthwise, machine: Machine) -> None:
         super().__init__(frame, op.problem, op.tile, machine)

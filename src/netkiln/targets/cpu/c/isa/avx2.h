@@ -1,5 +1,6 @@
 /* AVX2 with FMA. */
 #define NK_REGISTER "x"
+#define NK_BROADCAST_16_BYTES "vbroadcasti128"
 #include "x86.h"
 
 NK_INLINE nk_ints nk_by_vector(nk_ints x) {

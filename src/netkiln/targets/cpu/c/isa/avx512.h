@@ -1,5 +1,6 @@
 /* AVX-512 F, BW, DQ and VL. */
 #define NK_REGISTER "v"
+#define NK_BROADCAST_16_BYTES "vbroadcasti32x4"
 #include "x86.h"
 
 NK_INLINE nk_ints nk_by_vector(nk_ints x) {

@@ -65,13 +65,14 @@ NK_INLINE nk_ints nk_floor_fma(nk_floats a, nk_floats b, nk_floats c) {
 }
 #endif
 
-#if !defined(nk_gather_words) || NK_WIDTH != NK_LANES
-#undef nk_gather_words
-/* In each lane, that one of the NK_LANES words at `from` whose number is in `picks`. */
-NK_INLINE nk_ints nk_gather_words(const uint8_t *from, const int32_t *picks) {
-  int32_t words[NK_WIDTH];
-  for (int i = 0; i < NK_WIDTH; i++) memcpy(words + i, from + 4 * picks[i], 4);
-  return nk_load_ints(words);
+#ifndef nk_pick_bytes
+/* In each half of a lane, that one of the 16 bytes at `from` whose number is in that half of
+   `picks`. As for vpshufb, the top bit of each half is set. */
+NK_INLINE nk_ints nk_pick_bytes(const uint8_t *from, const int32_t *picks) {
+  int32_t pairs[NK_WIDTH];
+  for (int i = 0; i < NK_WIDTH; i++)
+    pairs[i] = from[picks[i] & 15] | from[picks[i] >> 16 & 15] << 16;
+  return nk_load_ints(pairs);
 }
 #endif
 

@@ -46,7 +46,6 @@ NK_MULTIPLYING(nk_dot_shorts, "vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0")
 NK_MULTIPLYING(nk_dot_to_shorts, "vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0")
 
 #define nk_scale_byte nk_dot_shorts
-#define nk_gather_words(from, picks) nk_vpermd(nk_load_ints(picks), nk_load_ints(from))
 #define nk_add_bytes(c, x, is_signed)                         \
   ((is_signed) ? nk_dot_bytes(c, nk_all(0x01010101), x, 0, 1) \
                : nk_dot_bytes(c, x, nk_all(0x01010101), 0, 1))
@@ -61,6 +60,13 @@ NK_INLINE nk_ints nk_widen(const void *from, int is_signed) {
   if (is_signed) __asm__("vpmovsxbd %1, %0" : "=" NK_REGISTER(x) : "m"(*(const run *)from));
   else __asm__("vpmovzxbd %1, %0" : "=" NK_REGISTER(x) : "m"(*(const run *)from));
   return x;
+}
+
+#define nk_pick_bytes nk_x86_pick_bytes
+NK_INLINE nk_ints nk_pick_bytes(const uint8_t *from, const int32_t *picks) {
+  nk_ints x;
+  __asm__(NK_BROADCAST_16_BYTES " %1, %0" : "=" NK_REGISTER(x) : "m"(*(const uint8_t(*)[16])from));
+  return nk_vpshufb(x, nk_load_ints(picks));
 }
 
 typedef struct { uint16_t lanes[NK_WIDTH]; } __attribute__((may_alias, packed)) nk_stored_halves;

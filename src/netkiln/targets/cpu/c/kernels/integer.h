@@ -155,7 +155,8 @@ NK_INLINE void nk_swap_blocks(nk_integer_form form, nk_ints *c) {
 }
 
 /* The weights that a panel lacks, since they could make a product of bytes saturate. An entry
-   holds a few of one vector's, for the NK_LANES words from `offset` bytes into a run. */
+   has two int16 for each lane of one vector, and picks theirs of the 16 bytes from `offset` into a
+   run. */
 typedef struct {
   int32_t run, offset, picks[NK_LANES], weights[NK_LANES];
 } nk_outliers;
@@ -171,7 +172,7 @@ NK_INLINE void nk_add_outliers(nk_integer_form form, nk_ints *c, int part, const
       const int64_t k = runs[entry->run] + entry->offset;
       NK_FOR_ROWS(form) {
         nk_ints *const sum = c + r * form.vectors + j;
-        *sum = nk_dot_bytes(*sum, nk_gather_words(x[r] + k, entry->picks + part), w, 0, 1);
+        *sum = nk_dot_shorts(*sum, nk_pick_bytes(x[r] + k, entry->picks + part), w);
       }
     }
   }
@@ -245,17 +246,33 @@ NK_INLINE void nk_paired_tile(nk_integer_form form, nk_ints *c, int part, const 
   }
 }
 
-/* Adds to four rows the results of Winograd's F(4, 3), whose six sums lie `pitch` vectors apart.
-   Those are 24 times too large, and may have wrapped: the inverse of 3 and a shift undo both. */
-NK_INLINE void nk_add_points(nk_integer_form form, nk_ints *c, const nk_ints *points, int pitch) {
-  const int32_t third = -0x55555555;
+/* Winograd's F(4, 3): from six sums, four results that are 24 times too large. Both lie `pitch`
+   vectors apart, and may have wrapped. */
+NK_INLINE void nk_from_points(const nk_ints *m, int pitch, nk_ints *y, int y_pitch) {
+  const nk_ints even = 4 * (m[pitch] + m[2 * pitch]), far_even = m[3 * pitch] + m[4 * pitch];
+  const nk_ints odd = 4 * (m[2 * pitch] - m[pitch]), far_odd = m[3 * pitch] - m[4 * pitch];
+  const nk_ints first = 6 * m[0], last = 24 * m[5 * pitch];
+  y[0] = first - even + far_even;
+  y[y_pitch] = odd + 2 * far_odd;
+  y[2 * y_pitch] = 4 * far_even - even;
+  y[3 * y_pitch] = odd + 8 * far_odd + last;
+}
+
+/* Turns six lines of points, of `pitch` vectors each, into four lines. */
+NK_INLINE void nk_points_to_lines(nk_ints *points, int pitch) {
+  NK_ROLLED
+  for (int i = 0; i < pitch; i++) nk_from_points(points + i, pitch, points + i, pitch);
+}
+
+/* Adds to four rows the results of a line of points. Each of the transformed `axes` has made them
+   24 times too large: the inverse of 3 and a shift undo that. */
+NK_INLINE void nk_add_points(nk_integer_form form, nk_ints *c, const nk_ints *points, int pitch,
+                             int axes) {
+  const int32_t third = -0x55555555, ninth = 0x38e38e39;
   NK_FOR_VECTORS(form) {
-    const nk_ints *const m = points + j;
-    const nk_ints even = m[pitch] + m[2 * pitch], far_even = m[3 * pitch] + m[4 * pitch];
-    const nk_ints odd = m[pitch] - m[2 * pitch], far_odd = m[3 * pitch] - m[4 * pitch];
-    const nk_ints y[4] = {m[0] + even + far_even, odd + 2 * far_odd, even + 4 * far_even,
-                          odd + 8 * far_odd + m[5 * pitch]};
-    NK_FOR_ROWS(form) c[r * form.vectors + j] += y[r] * third >> 3;
+    nk_ints y[4];
+    nk_from_points(points + j, pitch, y, 1);
+    NK_FOR_ROWS(form) c[r * form.vectors + j] += y[r] * (axes == 1 ? third : ninth) >> 3 * axes;
   }
 }
 
@@ -325,6 +342,7 @@ NK_INLINE void nk_requantize(nk_integer_form form, nk_ints *c, const int32_t *ta
     NK_SUM = y + NK_PARAMETER(2);
     if (ties)
       NK_SUM = nk_to_even(NK_SUM, nk_fma(x, gain, -NK_CONVERT(y, nk_floats)) == -rest, zero_point);
+    NK_SUM = nk_held(NK_SUM); /* Else gcc starts on every sum at once, and spills them. */
   }
 }
 
