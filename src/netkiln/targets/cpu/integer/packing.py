@@ -78,7 +78,7 @@ def lowered(layer: Layer, x: Node, w: Node, skip: Node | None, machine: Machine)
         builder.scale = dot.planes.levels[1] - dot.planes.levels[0]
         directions = dot.planes.count - 2 * dot.planes.negative
         builder.offset = builder.offset - builder.scale * directions * negatives
-    elif not dot.winograd_axes:
+    else:
         x = _held(x, dot)
     _add_steps(builder, layer, Range.of_type(dtype))
     if layer.packed:

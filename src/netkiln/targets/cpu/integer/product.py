@@ -43,7 +43,7 @@ def choose_tile(problem: Problem, dot: Dot, machine: Machine, packed: Planes | N
     def step(height: int, vectors: int) -> float:
         height += -height % together
         once = (_ROW_COST * height + _TILE_COST) * terms_a_word / dims.estimate(problem.depth)
-        loads = 0.2 * height + 0.4 * vectors * dot.loads
+        loads = 0.2 * height + 0.4 * vectors * (dot.loads + dot.has_outliers)
         return max(height * vectors, cost.IN_FLIGHT) + loads + once
 
     tiles = (

@@ -117,15 +117,12 @@ def by_line(y: Node, axes: int, shape: Shape) -> Node:
 def input_points(x: Node, axes: int) -> Node:
     """The padded input as the points of each patch, whose pixels share their room evenly."""
     for axis in (-2, -3)[:axes]:
-        starts = (
-            build.narrow(x, axis, i, x.shape[axis] // RESULTS, RESULTS) for i in range(POINTS)
-        )
-        pixels = [build.cast(part, np.int16) for part in starts]
-        points = [
-            reduce(build.add, (build.mul(x, n) for x, n in zip(pixels, row, strict=True) if n))
-            for row in _INPUTS
-        ]
-        x = build.concat(points, -1)
+        terms = []
+        for i, factors in enumerate(np.array(_INPUTS, np.int16).T):
+            pixel = build.narrow(x, axis, i, x.shape[axis] // RESULTS, RESULTS)
+            *lead, depth = pixel.shape
+            terms.append(build.mul(build.reshape(pixel, (*lead, 1, depth)), factors[:, None]))
+        x = build.reshape(reduce(build.add, terms), (*lead, POINTS * depth))
     *lead, patches, depth = x.shape
     return build.reshape(x, (*lead, patches * RESULTS**axes, depth // RESULTS**axes))
 
