@@ -66,11 +66,12 @@ def test_a_row_depends_on_nothing_but_itself():
     np.testing.assert_array_equal(program(crowded)[::6], program(x)[::6])
 
 
-def test_zero_times_an_infinite_weight_is_still_nan():
-    w = normal(128, 192)
-    w[3, 7] = np.inf
-    y = netkiln.compile(after_relu("MatMul", (30, 128), w), isa="avx2")(-np.abs(normal(30, 128)))
-    np.testing.assert_array_equal(y, np.tile(np.where(np.arange(192) == 7, np.nan, 0), (30, 1)))
+def test_zero_times_an_infinite_or_nan_weight_is_still_nan():
+    weights = [np.where(np.eye(128, 192, 191), x, normal(128, 192)) for x in (np.inf, np.nan)]
+    model = side_by_side([after_relu("MatMul", (30, 128), w) for w in weights])
+    feed = {f"{i}/x": -np.abs(normal(30, 128)) for i in range(2)}
+    for y in netkiln.compile(model, isa="avx2").run(feed).values():
+        np.testing.assert_array_equal(y, np.tile([0] * 191 + [np.nan], (30, 1)))
 
 
 def test_sparse_off_keeps_the_time_from_depending_on_the_data():
