@@ -128,6 +128,8 @@ def main() -> None:
     ]
     columns = (f">{peer}" for peer in arguments.peers)
     show_table(("model", ">netkiln", *columns, ">ratio", ">error", ">arena"), rows)
+    if ratios := {name: ratio for name, *_, ratio, _, _ in rows if ratio}:
+        print(timing.summary(ratios))
     for name in models if arguments.kernels else []:
         show_kernels(name, **options)
     if "minilm" in models:

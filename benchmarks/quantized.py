@@ -129,16 +129,15 @@ def main() -> None:
     settings = ", ".join([*(f"{name}: {value}" for name, value in options.items()), *held])
     print(f"{__doc__}\n{settings}")
     for peer in RIVALS:
-        modes = ("saturates" if saturation.on_probe(peer, x) else "is exact" for x in (False, True))
-        print(
-            "On the largest products, {} {} by default, and {} in its exact mode.".format(
-                peer, *modes
-            )
+        usual, exact = (
+            "saturates" if saturation.on_probe(peer, x) else "is exact" for x in (False, True)
         )
+        print(f"On the largest products, {peer} {usual} by default, and {exact} in its exact mode.")
     print(flush=True)
     misses: list[str] = []
     if rows := [race(x, arguments.seconds, misses, **options) for x in models if x in RACES]:
         show_table(("model", *(f">{x}" for x in (*COLUMNS, "ratio", "to any", "error"))), rows)
+        print(timing.summary({name: ratio for name, *_, ratio, _, _ in rows}))
     if "tfc" in models:
         lines = (mnist_through_tfc(f"tfc_{x}", **options) for x in ("w1a1", "w1a2", "w2a2"))
         print("", *lines, sep="\n")

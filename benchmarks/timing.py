@@ -46,3 +46,10 @@ def ratio(theirs: list[float], ours: list[float]) -> str:
     """The median of the rounds' ratios, with its quartiles."""
     low, middle, high = statistics.quantiles([a / b for a, b in zip(theirs, ours, strict=True)])
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def summary(ratios: Mapping[str, str]) -> str:
+    """The geometric mean and the worst of the models' ratios, each as `ratio` gave it."""
+    medians = {name: float(text.split()[0]) for name, text in ratios.items()}
+    mean, worst = statistics.geometric_mean(medians.values()), min(medians, key=medians.__getitem__)
+    return f"geometric mean {mean:.2f}; worst {medians[worst]:.2f}, on {worst}"
