@@ -49,7 +49,7 @@ def _suits(node: Node, axes: int) -> bool:
     images = node.shape[0] if isinstance(node.shape[0], int) else 1
 
     def fits(values: Range, growth: int, bits: int) -> bool:
-        return max(-values.low, values.high) * growth**axes < 1 << bits - 1
+        return max(-values.low, values.high) * prod([growth] * axes) < 1 << bits - 1
 
     return (
         set(list(slides)[-axes:]) == {(_TAPS, 1, 1)}
