@@ -1,12 +1,18 @@
+import gc
 import mmap
 import pickle
+import resource
+import sys
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import netkiln
 from netkiln.ir import Graph
+from netkiln.ir.errors import BuildError
 from netkiln.ops import MatMul, build
-from netkiln.runtime import spill
+from netkiln.runtime import cache, spill
 from tests.onnx_models import assert_close, normal
 
 
@@ -30,3 +36,33 @@ def test_a_spilled_model_compiles_and_saves(monkeypatch, tmp_path):
     x, w = build.placeholder("x", np.float32, [1, 301]), normal(301, 200)
     netkiln.compile(Graph({"x": x}, {"y": MatMul()(x, build.constant(w))})).save(tmp_path / "b")
     assert_close(netkiln.load(tmp_path / "b")(normal(1, 301)), normal(1, 301) @ w)
+
+
+@pytest.fixture
+def large(monkeypatch, tmp_path):
+    """A graph that is spilled, to a cache of its own."""
+    monkeypatch.setattr(spill, "_LARGE_MODEL", 1)
+    monkeypatch.setenv("NETKILN_CACHE", str(tmp_path))
+    return lambda: Graph({}, {"w": build.constant(normal(300, 301))})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_spill_file_has_no_name_and_goes_with_its_graph(large, tmp_path):
+    spill.spill(graph := large())
+    assert not any(cache.root().iterdir())
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    del graph
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_disk_with_no_room_is_named_and_leaves_the_graph_whole(large):
+    graph, before = large(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
+    try:
+        with pytest.raises(BuildError, match=r"cache at .*: File too large\. NETKILN_CACHE names"):
+            spill.spill(graph)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not any(cache.root().iterdir())
+    np.testing.assert_array_equal(graph.outputs["w"].op.value, normal(300, 301))

@@ -126,7 +126,8 @@ class Program:
             checks = self._checks if feed is None else vectors.files(self._built, feed)
             kept = verification is None and build_page.PATH in self._built.manifest.files
             page = {} if kept else {build_page.PATH: self._page(checks, verification)}
-            folder.publish(place, self._files({**checks, **page}))
+            with cache.scratch() as scratch:
+                folder.publish(place, self._files({**checks, **page}, scratch))
 
     def synthesize(self, part: str | None = None, *, route: bool = True) -> dict[str, Any]:
         """What a hardware build takes of `part`, by default its own, as Yosys counts it.
@@ -142,7 +143,8 @@ class Program:
         checks = {}
         with suppress(InputError):  # Running needs no vectors, so do without if none can be made.
             checks = self._checks
-        return _from_files, (self._files(checks),)
+        with cache.scratch() as scratch:
+            return _from_files, (folder.contents(self._files(checks, scratch)),)
 
     def __repr__(self) -> str:
         sides = (self.inputs, self.outputs)
@@ -164,12 +166,12 @@ class Program:
         rows += (vectors.check("check vectors", self._built, stored),)
         return build_page.page(self._built, rows, stored[0].feed)
 
-    def _files(self, more: Mapping[str, str | bytes]) -> dict[str, str | bytes]:
+    def _files(self, more: folder.Files, scratch: Path) -> folder.Files:
         built, extra = self._built, dict(more)
         if built.graph and self._origin and not self._origin.has_changed:
-            extra |= self._origin.files(built.graph)
+            extra |= self._origin.files(built.graph, scratch)
         manifest = built.manifest.including(extra).encode()
-        return {**folder.read(built.entry.path), **extra, folder.MANIFEST: manifest}
+        return {**folder.paths(built.entry.path), **extra, folder.MANIFEST: manifest}
 
 
 class Deferred(Program):
@@ -191,7 +193,8 @@ class Deferred(Program):
         raise self._need.unmet()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_origin, (self._origin.files(None),)
+        with cache.scratch() as scratch:
+            return _from_origin, (folder.contents(self._origin.files(None, scratch)),)
 
 
 def load(path: str | PathLike[str]) -> Program:

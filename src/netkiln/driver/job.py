@@ -66,7 +66,9 @@ class Job:
         probed = probes.added(self.graph)
         if self.target == "reference" or (probed is self.graph and not is_quantized(self.graph)):
             return probed
-        return probes.added(passes.optimize(self.graph))
+        for _, graph in self.stages():
+            spill.spill(graph)
+        return probes.added(graph)
 
     def dumped(self, path: str | PathLike[str]) -> list[tuple[str, Graph]]:
         """The stages, each written to `path` as soon as it exists."""

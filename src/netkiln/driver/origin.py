@@ -81,19 +81,22 @@ class Origin:
         if self.has_changed:
             raise ModelError(f"{self.model} has changed since it was compiled; compile it again")
 
-    def files(self, graph: Graph | None) -> dict[str, bytes]:
-        """What a build of `graph` must carry. With no graph yet, that is the whole model."""
+    def files(self, graph: Graph | None, scratch: Path) -> dict[str, bytes | Path]:
+        """What a build of `graph` must carry. With no graph yet, that is the whole model.
+
+        What is large is written to the folder `scratch`.
+        """
         self._refuse_change()
         if graph and (graph.features.stackable or _may_need_any_weight(graph)):
             graph = None
         if not frontends.is_coreml(self.model):
             from netkiln.frontends.onnx import stripping
 
-            model = stripping.files(self.model, graph, self._emptied)
+            model = stripping.files(self.model, graph, self._emptied, scratch)
         elif graph is None:
             from netkiln.frontends.coreml import files
 
-            model = files.copy(self.model)
+            model = {**files.copy(self.model)}
         else:
             return {}  # A Core ML input cannot be empty.
         settings = {"model": next(iter(model)), "target": self.target, "options": self.options}

@@ -1,5 +1,6 @@
 """What can be wrong with a model's file, whatever its format."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from netkiln.ir.errors import LimitError, ModelError
@@ -8,9 +9,9 @@ from netkiln.ir.errors import LimitError, ModelError
 MALFORMED = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
 
 
-def read_model(path: Path) -> bytes:
+def read_model(path: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> bytes:
     try:
-        data = path.read_bytes()
+        data = read(path)
     except IsADirectoryError:
         kinds = "a model file or an .mlpackage; `netkiln.load` opens a build"
         raise ModelError(f"{path} is a directory, not {kinds}") from None

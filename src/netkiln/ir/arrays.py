@@ -1,5 +1,8 @@
 """Working on arrays that are too large to copy whole."""
 
+import mmap
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
@@ -9,6 +12,36 @@ from netkiln.ir.types import FLOAT32, Array, DType
 BFLOAT16, FLOAT16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 #: The elements of a piece.
 PIECE = 1 << 18
+
+
+class SpillFile(mmap.mmap):
+    """A read-only map of a file that holds constants."""
+
+    @staticmethod
+    def under(x: Array) -> "SpillFile | None":
+        owner: Any = x
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return owner if isinstance(owner, SpillFile) else None
+
+    def release(self) -> None:
+        """Gives back the memory of what has been read of it, until that is read again."""
+        self.madvise(mmap.MADV_DONTNEED)
+
+
+def memory_order(x: Array) -> list[int]:
+    """The axes of `x`, from the longest stride to the shortest, and then those of size 1."""
+    return sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]) * (x.shape[axis] > 1))
+
+
+def slices(x: Array, axis: int, least: int = 1) -> list[tuple[slice, ...]]:
+    """The indices of pieces of `x`, each of which has at least `least` places along `axis`."""
+    if x.ndim == 0:
+        return [()]
+    whole, count = (slice(None),) * x.ndim, x.shape[axis]
+    step = max(PIECE * count // max(x.size, 1), least)
+    parts = (slice(start, start + step) for start in range(0, max(count, 1), step))
+    return [(*whole[:axis], part, *whole[axis:][1:]) for part in parts]
 
 
 def rows_in_pieces(x: Array) -> list[Array]:
@@ -21,7 +54,7 @@ def rows_in_pieces(x: Array) -> list[Array]:
 
 def pieces(x: Array) -> list[Array]:
     """Views that make up `x`, in the order that is quickest to read."""
-    return rows_in_pieces(x.transpose(np.argsort(np.abs(x.strides))[::-1]))
+    return rows_in_pieces(x.transpose(memory_order(x)))
 
 
 def exact_type(x: Array, *kinds: DType) -> DType:

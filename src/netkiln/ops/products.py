@@ -14,6 +14,7 @@ from typing import Literal
 import numpy as np
 
 from netkiln.ir import Array, Dim, DType, Node, Op, Range, Shape, TensorType, conditions, dims
+from netkiln.ir.arrays import slices
 from netkiln.ir.conditions import Condition
 from netkiln.ir.sources import Constant
 from netkiln.ir.types import INT32, INT64, is_float, is_integer
@@ -21,6 +22,9 @@ from netkiln.ops.elementwise import FUNCTIONS, as_double
 from netkiln.ops.movement import Pad
 from netkiln.ops.reductions import combined_range, identity
 from netkiln.ops.shapes import broadcast_shapes, broadcasts, expect
+
+#: A large matrix is widened a piece at a time. BLAS is slow on a narrower piece than this.
+_LEAST_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,14 @@ def _narrowed(sums: Array, a: Array, b: Array) -> Array:
     )
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. NumPy would read a lone matrix `b` again for each matrix of `a`."""
+    if b.ndim > 2:
+        return np.asarray(a @ b)
+    rows = a.reshape(prod(a.shape[:-1]), a.shape[-1])
+    return np.reshape(rows @ b, (*a.shape[:-1], b.shape[-1]))
+
+
 @dataclass(frozen=True)
 class MatMul(Op):
     """`[..., m, k] x [..., k, n]`, with the leading axes broadcast."""
@@ -133,7 +145,10 @@ class MatMul(Op):
         yield from broadcasts(a.shape[:-2], b.shape[:-2])
 
     def evaluate(self, *inputs: Array) -> Array:
-        return _narrowed(np.matmul(*_summable(*inputs)), *inputs)
+        a, b = inputs
+        rows, like = _summable(a, b[..., :0])
+        columns = (b[piece].astype(like.dtype) for piece in slices(b, -1, _LEAST_COLUMNS))
+        return np.concatenate([_narrowed(matmul(rows, piece), a, b) for piece in columns], -1)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
+from math import gcd
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from netkiln.ir import Array, DType, Node, Range, TensorType, dims
+from netkiln.ir.arrays import memory_order, rows_in_pieces, slices
 from netkiln.ir.sources import Constant
 from netkiln.ir.types import BOOL, FLOAT32, INT32, INT64, is_float, is_integer
 from netkiln.ops import build
@@ -133,9 +135,13 @@ class BitFields:
         return np.asarray(reduce(operator.or_, fields)).swapaxes(self.axis, -1)
 
     def unpack(self, data: Array) -> Array:
-        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
-        levels = (data.swapaxes(self.axis, -1)[..., None] >> shifts) & ((1 << self.bits) - 1)
-        levels = levels.reshape(*levels.shape[:-2], levels.shape[-2] * len(shifts))
+        # Each byte widens to a word, in which shifted copies put a level at the foot of each byte.
+        data, step = data.swapaxes(self.axis, -1), 8 // self.bits
+        words = data.astype(f"<u{step}", order="C")
+        for piece in rows_in_pieces(words):
+            piece |= reduce(operator.or_, (piece << (8 - self.bits) * i for i in range(1, step)), 0)
+        levels = words.view(np.uint8)
+        levels &= (1 << self.bits) - 1
         return np.asarray(levels[..., : self.count].swapaxes(self.axis, -1))
 
 
@@ -175,18 +181,35 @@ class BlockDequantize(Composite):
     def evaluate(self, *inputs: Array) -> Array:
         levels, scale, zero_point, *palettes = inputs
         levels = self.fields.unpack(levels) if self.fields else levels
-        for table in palettes:
-            groups = (np.arange(n) * table.shape[axis] // n for axis, n in enumerate(levels.shape))
-            levels = table[*np.ix_(*groups), levels]
-        levels, scale, zero_point = (x.astype(FLOAT32) for x in (levels, scale, zero_point))
-        for axis, (count, size) in enumerate(zip(levels.shape, self.block, strict=True)):
-            if 1 < size < count:
-                scale = scale.take(own := np.arange(count) // size, axis)
-                zero_point = zero_point.take(own, axis) if zero_point.ndim else zero_point
-        return np.asarray((levels - zero_point) * scale)
+        # The work is done in the order of the levels' memory, a piece at a time.
+        order = memory_order(levels)
+        levels, block = levels.transpose(order), [self.block[axis] for axis in order]
+        scale, zero_point = (x.transpose(order) if x.ndim else x for x in (scale, zero_point))
+        result = np.empty(levels.shape, FLOAT32)
+        run = gcd(block[-1], levels.shape[-1]) if levels.ndim > 1 else 1
+        for piece in slices(levels, 0) if levels.size else ():
+            places = [np.arange(n)[part] for part, n in zip(piece, levels.shape, strict=True)]
+            own, y = levels[piece], result[*piece, ...]
+            for table in (x.transpose(*order, -1) for x in palettes):
+                axes = zip(places, table.shape, levels.shape, strict=False)
+                own = table[*np.ix_(*(at * groups // n for at, groups, n in axes)), own]
+            y[...] = own
+            places[-1:] = (at[::run] for at in places[-1:])
+            blocks = [at // size for at, size in zip(places, block, strict=True)]
+            runs = y.reshape(*map(len, places), run)
+            runs -= _at(zero_point, blocks)[..., None]
+            runs *= _at(scale, blocks)[..., None]
+        return result.transpose(np.argsort(order))
 
     def expand(self, *inputs: Node) -> Node:
         return build.constant(self.evaluate(*(x.op.evaluate() for x in inputs)))
+
+
+def _at(values: Array, blocks: list[Array]) -> Array:
+    """The scales or zero points of these blocks along each axis. An axis of one value stays so."""
+    for axis, count in enumerate(values.shape):
+        values = values.take(blocks[axis], axis) if count > 1 else values
+    return values.astype(FLOAT32, copy=False)
 
 
 def allows_int8(node: Node) -> bool:

@@ -101,7 +101,7 @@ def entry(kind: str, key: str, fill: Callable[[Path], object]) -> Entry:
                 return found
             with suppress(FileNotFoundError):
                 _discard(path)
-            made = _create(path, top / _SCRATCH, fill)
+            made = _create(path, fill)
         _account(top, _size(path))
     return made
 
@@ -113,6 +113,18 @@ def errors_named() -> Iterator[None]:
         yield
     except OSError as error:
         raise _unusable(root(), error.strerror) from error
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder for large temporary files. Should the process be killed, `trim` removes it."""
+    with errors_named():
+        (root() / _SCRATCH).mkdir(exist_ok=True)
+        held = Entry(Path(tempfile.mkdtemp(dir=root() / _SCRATCH)))
+        try:
+            yield held.path
+        finally:
+            shutil.rmtree(held.path, ignore_errors=True)
 
 
 def usage() -> list[Usage]:
@@ -148,17 +160,14 @@ def _whole(path: Path) -> Entry | None:
     return None
 
 
-def _create(path: Path, scratch: Path, fill: Callable[[Path], object]) -> Entry:
-    made = Entry(Path(tempfile.mkdtemp(dir=scratch)))
-    try:
-        fill(made.path)
-        files = (file for file in made.path.rglob("*") if file.is_file())
-        sizes = {str(file.relative_to(made.path)): file.lstat().st_size for file in files}
-        (made.path / _CONTENTS).write_text(json.dumps(sizes))
-        made.path = made.path.rename(path)
-    except BaseException:
-        shutil.rmtree(made.path, ignore_errors=True)
-        raise
+def _create(path: Path, fill: Callable[[Path], object]) -> Entry:
+    with scratch() as folder:
+        made = Entry(folder)
+        fill(folder)
+        files = (file for file in folder.rglob("*") if file.is_file())
+        sizes = {str(file.relative_to(folder)): file.lstat().st_size for file in files}
+        (folder / _CONTENTS).write_text(json.dumps(sizes))
+        made.path = folder.rename(path)
     return made
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -31,10 +32,13 @@ PAGE = "report.html"
 
 _BITSTREAM = ("board/netkiln.bit", "board/netkiln.hwh")
 _NAMES_SHOWN = 4
+_CHUNK_BYTES = 1 << 20
 _REPORT_FIELDS = {"model": str, "target": str, "tolerance": float, "layers": list}
 _LAYER_FIELDS = {"name": str, "kind": str, "sources": list, "output": str}
 
 _Types = Mapping[str, TensorType]
+#: By their names in a build. A path stands for its file's bytes, which may be too many to hold.
+Files: TypeAlias = Mapping[str, str | bytes | Path]
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,9 @@ class Manifest:
         files = {"files": self.files, "crcs": self.crcs}
         return _json({**header, **fields, **files, **features, "checksum": checksum})
 
-    def including(self, files: Mapping[str, str | bytes]) -> Manifest:
-        sizes = {name: None if isinstance(x, str) else len(x) for name, x in files.items()}
-        crcs = {name: zlib.crc32(_bytes(x)) for name, x in files.items() if name != PAGE}
+    def including(self, files: Files) -> Manifest:
+        sizes = {name: None if isinstance(x, str) else _size(x) for name, x in files.items()}
+        crcs = {name: _crc(x) for name, x in files.items() if name != PAGE}
         return replace(self, files={**self.files, **sizes}, crcs={**self.crcs, **crcs})
 
     @staticmethod
@@ -104,17 +108,25 @@ def assemble(
     own, probes = without(outputs), among(outputs)
     manifest = Manifest(target, inputs, own, build.recipe, {}, features, {}, probes)
     manifest = manifest.including(files)
-    return {name: _bytes(data) for name, data in files.items()} | {MANIFEST: manifest.encode()}
+    return contents(files) | {MANIFEST: manifest.encode()}
 
 
 def read(folder: Path) -> dict[str, bytes]:
+    return contents(paths(folder))
+
+
+def contents(files: Files) -> dict[str, bytes]:
+    return {name: _bytes(data) for name, data in files.items()}
+
+
+def paths(folder: Path) -> dict[str, Path]:
     """The files of the build in `folder`, without whatever else has been put there."""
     files = {}
     for name, size in {**Manifest.read(folder).files, MANIFEST: None}.items():
-        files[name] = data = read_file(folder / name)
-        if size not in (None, len(data)):
-            raise BuildError(f"{folder / name} is damaged: it has {len(data)} bytes, not {size}")
-    fields = json.loads(files[MANIFEST])
+        files[name] = path = folder / name
+        if size not in (None, found := _size(path)):
+            raise BuildError(f"{path} is damaged: it has {found} bytes, not {size}")
+    fields = json.loads(read_file(files[MANIFEST]))
     if fields.get("checksum") not in (None, _checksum(fields)):
         raise BuildError(f"{folder / MANIFEST} has been edited or damaged; build the model again")
     read_report(folder)
@@ -152,53 +164,59 @@ def parsing(path: Path) -> Iterator[None]:
         raise BuildError(f"{path} is damaged: {cause}") from error
 
 
-def write(folder: Path, files: Mapping[str, str | bytes]) -> None:
+def write(folder: Path, files: Files) -> None:
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(_bytes(data))
+        if isinstance(data, Path):
+            shutil.copyfile(data, folder / name)
+        else:
+            (folder / name).write_bytes(_bytes(data))
 
 
-def publish(folder: Path, files: Mapping[str, str | bytes]) -> None:
+def publish(folder: Path, files: Files) -> None:
     """Make `folder` hold this build, whole or not at all.
 
     It must be absent, empty or an earlier build. That build's files go, with what `make` made of
     them, and the user's own stay. Any that the user has edited move to `backup/N/`, with a warning.
     """
     place = folder.resolve()
-    contents = {name: _bytes(data) for name, data in files.items()}
     try:
         place.parent.mkdir(parents=True, exist_ok=True)
         with staging(place.parent) as (new, replaced):
             earlier = _earlier_build(folder, files)
-            kept = _worth_keeping(place, earlier, contents) if earlier else {}
+            kept = _worth_keeping(place, earlier, files) if earlier else {}
             backup = next(x for n in count(1) if not (place / (x := f"backup/{n}")).exists())
             if place.exists():
                 own = [MANIFEST, *earlier.files] if earlier else []
                 _copy_without(place, new / place.name, {*own, *kept, *_made_from(own)})
-            write(new / place.name, contents | {f"{backup}/{k}": x for k, x in kept.items()})
+            write(new / place.name, {**files, **{f"{backup}/{x}": place / x for x in kept}})
             if place.exists():
                 place.rename(replaced / place.name)
             (new / place.name).rename(place)
     except OSError as error:
         raise BuildError(f"cannot save to {folder}: {error.strerror or error}") from None
     if kept:
-        names = ", ".join(list(kept)[:_NAMES_SHOWN]) + " and more" * (len(kept) > _NAMES_SHOWN)
+        names = ", ".join(kept[:_NAMES_SHOWN]) + " and more" * (len(kept) > _NAMES_SHOWN)
         warnings.warn(f"kept the earlier {names} in {folder / backup}", stacklevel=3)
 
 
-def _worth_keeping(place: Path, earlier: Manifest, new: Mapping[str, bytes]) -> dict[str, bytes]:
+def _worth_keeping(place: Path, earlier: Manifest, new: Files) -> list[str]:
     """The earlier build's files that may hold edits, and a bitstream that no longer matches."""
 
-    def may_be_edited(name: str, data: bytes) -> bool:
+    def stays(name: str) -> bool:
+        if isinstance(data := new.get(name), Path):
+            return filecmp.cmp(place / name, data, shallow=False)
+        return data is not None and (place / name).read_bytes() == _bytes(data)
+
+    def may_be_edited(name: str) -> bool:
         if name in earlier.crcs:
-            return zlib.crc32(data) != earlier.crcs[name]
+            return _crc(place / name) != earlier.crcs[name]
         return earlier.files[name] is None and not PurePosixPath(name).match("report.*")
 
-    found = ((x, (place / x).read_bytes()) for x in earlier.files if (place / x).is_file())
-    changed = {name: data for name, data in found if data != new.get(name)}
-    kept = {name: data for name, data in changed.items() if may_be_edited(name, data)}
+    changed = [name for name in earlier.files if (place / name).is_file() and not stays(name)]
+    kept = [*filter(may_be_edited, changed)]
     if any(name.startswith(("rtl/", "board/")) for name in changed):
-        kept |= {x: (place / x).read_bytes() for x in _BITSTREAM if (place / x).is_file()}
+        kept += (name for name in _BITSTREAM if (place / name).is_file() and name not in kept)
     return kept
 
 
@@ -277,7 +295,26 @@ def _tensor_type(row: Mapping[str, Any]) -> TensorType:
     return TensorType(np.dtype(row["dtype"]), shape, values)
 
 
-def _bytes(data: str | bytes) -> bytes:
+def _size(data: bytes | Path) -> int:
+    if not isinstance(data, Path):
+        return len(data)
+    with _reading(data):
+        return data.stat().st_size
+
+
+def _crc(data: str | bytes | Path) -> int:
+    if not isinstance(data, Path):
+        return zlib.crc32(_bytes(data))
+    crc = 0
+    with data.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def _bytes(data: str | bytes | Path) -> bytes:
+    if isinstance(data, Path):
+        return read_file(data)
     return data.encode() if isinstance(data, str) else data
 
 
@@ -286,7 +323,13 @@ def _json(value: Any) -> bytes:
 
 
 def read_file(path: Path) -> bytes:
-    try:
+    with _reading(path):
         return path.read_bytes()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BuildError(f"cannot read {path}: {error.strerror}") from None

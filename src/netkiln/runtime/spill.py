@@ -9,12 +9,13 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from netkiln.ir import Array, Graph
+from netkiln.ir.arrays import SpillFile
 from netkiln.ir.sources import Constant
 from netkiln.runtime import cache
 
@@ -25,7 +26,7 @@ _ALIGNMENT = 64
 #: Without this call, glibc keeps the memory of freed arrays of up to 32 MB.
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 #: By their `id`.
-_maps = weakref.WeakValueDictionary[int, mmap.mmap]()
+_maps = weakref.WeakValueDictionary[int, SpillFile]()
 
 
 def spill(graph: Graph) -> None:
@@ -37,7 +38,7 @@ def spill(graph: Graph) -> None:
         with cache.errors_named(), tempfile.TemporaryFile(dir=cache.root()) as file:
             offsets = [*_write([op.value for op in held], file)]
             file.flush()
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapped = SpillFile(file.fileno(), 0, access=mmap.ACCESS_READ)
         _maps[id(mapped)] = mapped
         for op, offset in zip(held, offsets, strict=True):
             op.move_to(np.ndarray(op.value.shape, op.value.dtype, mapped, offset, op.value.strides))
@@ -48,16 +49,13 @@ def release() -> None:
     """Gives back the memory of what has been read of the files, until it is read again."""
     for reference in _maps.valuerefs():
         if (mapped := reference()) is not None:
-            mapped.madvise(mmap.MADV_DONTNEED)
+            mapped.release()
     if _maps and _TRIM:
         _TRIM(0)
 
 
 def _takes_memory(x: Array) -> bool:
-    owner: Any = x
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return x.nbytes >= LARGE_CONSTANT and id(owner) not in _maps
+    return x.nbytes >= LARGE_CONSTANT and SpillFile.under(x) is None
 
 
 def _write(arrays: Sequence[Array], file: IO[bytes]) -> Iterator[int]:

@@ -8,6 +8,7 @@ round otherwise. The spread of those runs is each element's margin.
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import ml_dtypes
@@ -15,13 +16,16 @@ import numpy as np
 
 from netkiln import ops, reference
 from netkiln.ir import Array, Graph, Node, Op, TensorType
+from netkiln.ir.arrays import slices
 from netkiln.ir.errors import InputError
 from netkiln.ir.types import is_float
 from netkiln.ops.control import within_bodies
+from netkiln.ops.products import matmul
 from netkiln.ops.quantized import INT8_RUN, allows_int8
 from netkiln.passes.affine import before_jumps
 from netkiln.passes.expand import expand_layers
 from netkiln.passes.streamline import is_quantized
+from netkiln.runtime import spill
 from netkiln.verification import tolerances
 
 #: Each run's seed and sign. The first two are opposite, so that one crosses any step that is near.
@@ -35,11 +39,14 @@ _INT8_NOISE = 2
 _OPERAND_TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "tf32": np.float16}
 #: A large tensor repeats this many random numbers. It is a prime, so that no axis lines up with it.
 _NOISE_PERIOD = 4093
+#: So many elements get their noise at a time.
+_NOISE_PIECE = 16 * _NOISE_PERIOD
 
 #: These functions give an operand or a whole number, so they have no rounding error.
 _SELECTING = ("min", "max", "where", "neg", "abs", "sign", "floor", "ceil", "trunc", "round")
 _CORRECTLY_ROUNDED = ("mul", "div", "sqrt", "rem", "mod")
 _COPYING = (ops.Bits, ops.Cast, ops.Concat, ops.Gather, ops.Pad, ops.Result, ops.Scatter)
+_NO_SUMS = (ops.Map, ops.Softmax, ops.LogSoftmax, ops.Dequantize)
 _finfo: Any = ml_dtypes.finfo
 
 
@@ -58,7 +65,7 @@ class Conditioning:
         self.reached: set[str] = set()
         self._random, self._sign = np.random.default_rng(0), 1
         graph = within_bodies(graph, self._with_int8_noise) if "int8" in precision else graph
-        self._graph = within_bodies(graph, lambda part: self._with_noise(expand_layers(part)))
+        self._graph = within_bodies(graph, lambda part: self._with_noise(_expanded(part)))
 
     def margins(
         self, feed: Mapping[str, Array], exact: Mapping[str, Array], tolerance: float = 0
@@ -71,7 +78,8 @@ class Conditioning:
             with suppress(InputError):  # Noise may push an index or a size out of range.
                 for name, y in reference.run(self._graph, feed).items():
                     if name in exact and y.shape == exact[name].shape:
-                        spreads[name] = np.maximum(spreads[name], tolerances.gaps(y, exact[name]))
+                        _widen(spreads[name], y, exact[name])
+            spill.release()
             within = (spreads[k] <= tolerances.allowance(y, tolerance) for k, y in exact.items())
             if tolerance and run == has_steps and all(map(np.all, within)):
                 return {name: np.zeros(y.shape) for name, y in exact.items()}
@@ -83,8 +91,9 @@ class Conditioning:
         for node in graph.nodes:
             operands = [new[x] for x in node.inputs]
             if allows_int8(node):
-                operands[0] = _Int8Noise(self, _INT8_NOISE / 127)(operands[0])
-            new[node] = node.with_inputs(operands)
+                new[node] = _Int8Product(self)(*operands)
+            else:
+                new[node] = node.with_inputs(operands)
         return graph.mapped(new)
 
     def _with_noise(self, graph: Graph) -> Graph:
@@ -96,7 +105,7 @@ class Conditioning:
         noisy: set[Node] = set()
         for node in graph.nodes:
             new[node] = node.with_inputs(new[x] for x in node.inputs)
-            if not is_float(node.dtype) or not node.inputs:
+            if not is_float(node.dtype) or not node.inputs or _is_packed(node):
                 continue
             reads_noise = isinstance(node.op, ops.Result) or not noisy.isdisjoint(node.inputs)
             if _rounds(node) and (reads_noise or node not in kept or not _rounds_alike(node)):
@@ -108,7 +117,7 @@ class Conditioning:
     def _perturbed(self, node: Node) -> Node:
         """The error of a sum goes with the size of its terms, so its operands get the noise."""
         self._is_noisy = True
-        if not isinstance(node.op, ops.Map | ops.Softmax | ops.LogSoftmax | ops.Dequantize):
+        if not isinstance(node.op, (*_NO_SUMS, _Int8Product)):
             is_product = isinstance(node.op, ops.Conv | ops.MatMul)
             rounded_to = _OPERAND_TYPES.get(self._precision.split("+")[0]) if is_product else None
             noise = _Noise(self, _amplitude(rounded_to or node.dtype, _SUM_NOISE))
@@ -117,7 +126,7 @@ class Conditioning:
 
     def draw(self, shape: tuple[int, ...]) -> Array:
         """This run's next random numbers, from -1 to 1."""
-        count = min(int(np.prod(shape)), _NOISE_PERIOD)
+        count = min(prod(shape), _NOISE_PERIOD)
         return np.resize(self._sign * self._random.uniform(-1, 1, count), shape)
 
 
@@ -133,20 +142,47 @@ class _Noise(Op):
         (x,) = inputs
         if _is_exact(x):
             return x
-        noisy = (x * (1 + self.amplitude * self.source.draw(x.shape))).astype(x.dtype)
-        return np.where(np.isfinite(noisy), noisy, x)
+        noisy = np.array(x, order="C")
+        flat, factors = (
+            noisy.reshape(-1),
+            1 + self.amplitude * self.source.draw((min(x.size, _NOISE_PIECE),)),
+        )
+        for part in np.split(flat, range(_NOISE_PIECE, x.size, _NOISE_PIECE)):
+            changed = (part * factors[: part.size]).astype(x.dtype)
+            np.copyto(part, changed, where=np.isfinite(changed))
+        return noisy
 
 
 @dataclass(frozen=True)
-class _Int8Noise(_Noise):
-    """Its size goes with the largest value of each run of a row, as a rounding to int8 does."""
+class _Int8Product(Op):
+    """A row's noise goes with the largest value of each run, as a rounding to int8 does. Beside
+    that, the errors of float32 sums are nothing."""
+
+    source: Conditioning
+
+    def infer(self, *inputs: Node) -> TensorType:
+        return ops.MatMul().infer(*inputs)
 
     def evaluate(self, *inputs: Array) -> Array:
-        (x,) = inputs
+        x, w = inputs
         largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], INT8_RUN), -1)
-        sizes = largest.repeat(INT8_RUN, -1)[..., : x.shape[-1]] * (x != 0)
-        noisy = (x + self.amplitude * sizes * self.source.draw(x.shape)).astype(x.dtype)
-        return np.where(np.isfinite(noisy), noisy, x)
+        steps = (largest / 127).repeat(INT8_RUN, -1)[..., : x.shape[-1]] * (x != 0)
+        noisy = (x + _INT8_NOISE * steps * self.source.draw(x.shape)).astype(x.dtype)
+        return matmul(np.where(np.isfinite(noisy), noisy, x), w)
+
+
+def _widen(spread: Array, y: Array, exact: Array) -> None:
+    for piece in slices(y, -1):
+        spread[piece] = np.maximum(spread[piece], tolerances.gaps(y[piece], exact[piece]))
+
+
+def _is_packed(node: Node) -> bool:
+    return isinstance(node.op, ops.BlockDequantize)
+
+
+def _expanded(graph: Graph) -> Graph:
+    """Packed weights stay so, since all of them together may be too large as floats."""
+    return expand_layers(graph, _is_packed)
 
 
 def _amplitude(dtype: np.typing.DTypeLike, epsilons: int) -> float:
@@ -156,7 +192,7 @@ def _amplitude(dtype: np.typing.DTypeLike, epsilons: int) -> float:
 
 def _is_exact(x: Array) -> bool:
     """Whether so many last bits are zero that nothing was rounded, as with power-of-two scales."""
-    bits = np.ravel(x).view(f"u{x.itemsize}")
+    bits = np.ravel(x, "K").view(f"u{x.itemsize}")
     last_bits = max(2, 16 // max(x.size, 2))
     return not np.bitwise_or.reduce(bits).item() % (1 << last_bits)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
@@ -119,6 +120,7 @@ def _is_finite(sample: Sample) -> bool:
 def _work(graph: Graph, sizes: Mapping[str, int]) -> int:
     """About how many elements the reference computes in one run."""
 
+    @cache
     def count(*shape: Dim) -> int:
         return dims.estimate(*(dims.substitute(dim, sizes) for dim in shape))
 

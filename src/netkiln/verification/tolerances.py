@@ -22,9 +22,9 @@ class Distance(NamedTuple):
 
 def typical_size(x: Array) -> float:
     """The median of the finite magnitudes that are not zero."""
-    magnitudes = np.abs(x.astype(np.float64))
-    counted = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
-    return float(np.median(counted)) if counted.size else 0.0
+    counted = np.abs(x.astype(np.float64, copy=False))
+    counted = counted[np.isfinite(counted) & (counted > 0)]
+    return float(np.median(counted, overwrite_input=True)) if counted.size else 0.0
 
 
 def sizes(x: Array) -> Array:

@@ -30,6 +30,7 @@ from netkiln.ir import Array, Graph, dims
 from netkiln.ir.errors import BuildError, InputError
 from netkiln.ir.feeds import match_shapes
 from netkiln.ir.types import is_float
+from netkiln.passes.split_products import split_products
 from netkiln.runtime import probes
 from netkiln.verification import samples, ties, tolerances
 from netkiln.verification.conditioning import Conditioning
@@ -81,7 +82,7 @@ def files(built: Executable, feed: Mapping[str, Any] | None) -> dict[str, bytes]
             raise InputError("a loaded build keeps its check vectors, so it takes no feed")
         path = built.entry.path / PATH
         return {PATH: path.read_bytes()} if path.exists() else {}
-    graph, tolerance = built.checked_graph(), built.report["tolerance"]
+    graph, tolerance = split_products(built.checked_graph()), built.report["tolerance"]
     taken = [] if feed is None else [samples.take(graph, feed)]
     try:
         taken += samples.seeded(graph, tolerance)

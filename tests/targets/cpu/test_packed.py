@@ -1,5 +1,6 @@
 """Weights of 2 to 16 bits, which stay packed."""
 
+import platform
 import subprocess
 from functools import partial
 
@@ -14,6 +15,7 @@ from netkiln.ir import Graph
 from netkiln.ir.errors import InputError
 from netkiln.ops import MatMul, build
 from netkiln.ops.quantized import unscaled
+from netkiln.passes import split_products
 from netkiln.targets.cpu.isa import INSTRUCTION_SETS, runnable
 from tests.onnx_models import (
     assert_close,
@@ -176,6 +178,42 @@ def test_random_packed_products_with_fixed_rows(seed):
     program = netkiln.compile(model)
     feed = {name: whole_steps(*x.shape) for name, x in program.inputs.items()}
     assert_products(program.run, feed, weights)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_reference_unpacks_large_weights_in_parts(bits, monkeypatch):
+    monkeypatch.setattr(split_products, "_PART", 300_000)
+    model, w = n_bits(608, 1001, bits, zeros="packed", rows=3)
+    graph, feed = netkiln.read(model), {"x": normal(3, 608)}
+    parts = split_products.split_products(graph)
+    assert sum(x.op == MatMul() for x in parts.nodes) == 3
+    for form in (graph, parts):
+        assert_close(reference.run(form, feed)["y"], np.float32(np.float64(feed["x"]) @ w), 1e-6)
+
+
+def test_repeated_layers_share_their_code(tmp_path):
+    def kernels(layers):
+        model, weights = together([n_bits(64, 48, level=4, seed=i) for i in range(layers)])
+        (program := netkiln.compile(model, threads=1)).save(folder := tmp_path / str(layers))
+        assert_products(program.run, {f"{i}/x": whole_steps(3, 64) for i in range(layers)}, weights)
+        return sum(x.read_text().count("(const void *launch") for x in folder.glob("nk_*.c"))
+
+    assert 0 < kernels(2) == kernels(5)
+
+
+DOT_PRODUCTS = {"avx2": "vpmaddubsw", "avx_vnni": "vpdpbusd", "avx512_vnni": "vpdpbusd"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the compiler must write x86 code")
+@pytest.mark.parametrize("isa", DOT_PRODUCTS)
+def test_accuracy_level_4_uses_the_dot_product_instructions(isa, tmp_path):
+    for level in (0, 4):
+        model, _ = n_bits(64, 48, level=level, rows=1)
+        netkiln.compile(model, isa=isa, threads=1).save(folder := tmp_path / str(level))
+        flags = [*INSTRUCTION_SETS[isa].flags, "-S", "-o-", "-I.", "nk_plan.c"]
+        code = subprocess.check_output(["cc", *flags], cwd=folder, text=True)
+        assert (DOT_PRODUCTS[isa] in code) == (level == 4)
 
 
 def test_a_four_bit_build_is_no_larger_than_its_file():

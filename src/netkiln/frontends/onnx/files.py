@@ -10,14 +10,15 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from netkiln.frontends.files import check_nesting, read_model
+from netkiln.frontends.onnx import large_tensors
 from netkiln.ir import Array, DType, TensorType, limits
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.types import BOOL, is_float, is_integer
 
 
 def load(path: Path) -> ModelProto:
-    """The model at `path`, with external data left where it is."""
-    data = read_model(path)
+    """The model at `path`, with external data and large tensors left where they are."""
+    data = read_model(path, large_tensors.read)
     try:
         model: ModelProto = ModelProto.FromString(data)
     except DecodeError as error:
@@ -77,28 +78,33 @@ class TensorReader:
     def _dense(self, tensor: TensorProto) -> Array:
         dtype = element_type(tensor.data_type)
         if tensor.data_location == TensorProto.EXTERNAL:
-            data = self._external(tensor, prod(tensor.dims) * dtype.itemsize)
-            if dtype.itemsize > 1:
+            data = self.external(tensor)
+            if dtype.itemsize > 1 or dtype.kind in "iu":
                 return data.view(dtype).reshape(tuple(tensor.dims))
-            # One-byte types may be packed, which onnx knows how to undo.
+            # Other one-byte types may be packed, which onnx knows how to undo.
             tensor = TensorProto(
                 dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
             )
         return onnx.numpy_helper.to_array(tensor)
 
-    def _external(self, tensor: TensorProto, most: int) -> Array:
+    def external(self, tensor: TensorProto) -> Array:
+        """The bytes of a tensor that is stored as external data."""
+        most = prod(tensor.dims) * element_type(tensor.data_type).itemsize
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         where = f"tensor {tensor.name!r} is stored in {location!r}"
         if self.path is None:
             raise ModelError(f"{where}: give the model's path, or load its external data first")
-        file = (self.path.parent / location).resolve()
+        is_own = location == large_tensors.OWN_FILE
+        file = (self.path if is_own else self.path.parent / location).resolve()
         # Download caches link a model and its data into one other folder.
         folders = (self.path.parent.resolve(), self.path.resolve().parent)
         if not any(file.is_relative_to(folder) for folder in folders):
             raise ModelError(f"{where}, which is outside the model's folder")
         if not file.is_file():
             raise ModelError(f"{where}, which is missing from {self.path.parent}; put it there")
+        if is_own and entries.get("checksum") != large_tensors.stamp(file):
+            raise ModelError(f"{self.path} changed while it was being read")
         offset = int(entries.get("offset", 0))
         left = max(file.stat().st_size - offset, 0)
         length = int(entries.get("length", min(most, left) if offset == 0 else most))

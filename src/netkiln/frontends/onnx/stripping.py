@@ -3,7 +3,6 @@
 A weight that is left out keeps its type and shape, and is read back as ones.
 """
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from math import prod
@@ -15,6 +14,7 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from netkiln.frontends.onnx import files as onnx_files
+from netkiln.frontends.onnx.large_tensors import set_external
 from netkiln.frontends.onnx.structure import subgraphs
 from netkiln.ir import Graph, dims
 from netkiln.ir.errors import Error
@@ -26,10 +26,12 @@ _NOT_WEIGHTS = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 _COMPARISONS = ("Max", "Min", "Clip", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-def files(given: Any, graph: Graph | None, emptied: Callable[[str], Graph]) -> dict[str, bytes]:
-    """The model's file, and then its external data. Without its `graph`, every weight stays.
+def files(
+    given: Any, graph: Graph | None, emptied: Callable[[str], Graph], scratch: Path
+) -> dict[str, bytes | Path]:
+    """The model's file, and then its external data, which it writes to the folder `scratch`.
 
-    `emptied` reads the model again with an open size at 0.
+    Without its `graph`, every weight stays. `emptied` reads the model again with an open size at 0.
     """
     path = None if isinstance(given, ModelProto) else Path(given)
     model = onnx_files.load(path) if path else ModelProto()
@@ -37,30 +39,29 @@ def files(given: Any, graph: Graph | None, emptied: Callable[[str], Graph]) -> d
         model.CopyFrom(given)
     tensors = _tensors(model)
     kept = set(map(id, _used_if_empty(model, graph, emptied) if graph else tensors))
-    for x in tensors:
-        if (
-            id(x) not in kept
-            and prod(x.dims) > _MOST_ALWAYS_KEPT
-            and x.data_type not in _NOT_WEIGHTS
-        ):
-            x.CopyFrom(TensorProto(name=x.name, dims=x.dims, data_type=x.data_type))
-            x.doc_string = _LEFT_OUT
-        elif x.data_location == TensorProto.EXTERNAL:
-            _fill(x, onnx_files.TensorReader(path)(x))
+    with (weights := scratch / "model.pruned-weights").open("wb") as file:
+        for x in tensors:
+            is_large = prod(x.dims) > _MOST_ALWAYS_KEPT
+            if is_large and id(x) not in kept and x.data_type not in _NOT_WEIGHTS:
+                x.CopyFrom(TensorProto(name=x.name, dims=x.dims, data_type=x.data_type))
+                x.doc_string = _LEFT_OUT
+            elif x.data_location == TensorProto.EXTERNAL or (is_large and x.HasField("raw_data")):
+                offset = file.tell()
+                read = onnx_files.TensorReader(path).external
+                length = file.write(read(x).data if x.data_location else x.raw_data)
+                set_external(x, location=weights.name, offset=offset, length=length)
     for node in model.graph.node:  # Exporters record stack traces, with their machine's paths.
         node.ClearField("doc_string")
         node.ClearField("metadata_props")
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "model.onnx")
-        onnx.save(model, file, save_as_external_data=True, location="model.pruned-weights")
-        return {file.name: file.read_bytes() for file in sorted(file.parent.iterdir())}
+    return {"model.onnx": model.SerializeToString(), weights.name: weights}
 
 
 def load(path: Path) -> ModelProto:
     model = onnx.load(path)
     for x in _tensors(model):
         if x.doc_string == _LEFT_OUT:
-            _fill(x, np.ones(x.dims, onnx_files.element_type(x.data_type)))
+            ones = np.ones(x.dims, onnx_files.element_type(x.data_type))
+            x.CopyFrom(numpy_helper.from_array(ones, x.name))
             x.doc_string = _LEFT_OUT
     return model
 
@@ -68,10 +69,6 @@ def load(path: Path) -> ModelProto:
 def lacks_weights(model: ModelProto, graph: Graph) -> bool:
     """Whether `graph`, which was read from `model`, depends on a weight that was left out."""
     return any(x.doc_string == _LEFT_OUT for x in _used(model, graph, {}))
-
-
-def _fill(tensor: TensorProto, array: Any) -> None:
-    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 
 def _used_if_empty(
