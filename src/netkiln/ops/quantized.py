@@ -189,7 +189,7 @@ class BlockDequantize(Composite):
         run = gcd(block[-1], levels.shape[-1]) if levels.ndim > 1 else 1
         for piece in slices(levels, 0) if levels.size else ():
             places = [np.arange(n)[part] for part, n in zip(piece, levels.shape, strict=True)]
-            own, y = levels[piece], result[*piece, ...]
+            own, y = levels[piece], np.atleast_1d(result)[piece]
             for table in (x.transpose(*order, -1) for x in palettes):
                 axes = zip(places, table.shape, levels.shape, strict=False)
                 own = table[*np.ix_(*(at * groups // n for at, groups, n in axes)), own]

@@ -184,7 +184,7 @@ def publish(folder: Path, files: Files) -> None:
         place.parent.mkdir(parents=True, exist_ok=True)
         with staging(place.parent) as (new, replaced):
             earlier = _earlier_build(folder, files)
-            kept = _worth_keeping(place, earlier, files) if earlier else {}
+            kept = _worth_keeping(place, earlier, files) if earlier else []
             backup = next(x for n in count(1) if not (place / (x := f"backup/{n}")).exists())
             if place.exists():
                 own = [MANIFEST, *earlier.files] if earlier else []
