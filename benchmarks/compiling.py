@@ -1,4 +1,4 @@
-"""The time and peak memory of compiling a large model with an empty cache, and saving it (Linux)."""
+"""The time and peak memory of compiling a large model from scratch, and saving it (Linux)."""
 
 import argparse
 import os
