@@ -19,6 +19,7 @@ from netkiln.report.terminal import duration, show_table
 
 CASES = TUNED | OTHERS
 SUITES = {"tuned": TUNED, "others": OTHERS}
+SPIN_SECONDS = 0.1
 
 
 def race(
@@ -30,7 +31,7 @@ def race(
     program = netkiln.compile(path, threads=threads, isa=isa)
     _, wrong = outputs.judge(program, path, feed, path, threads=threads, isa=isa)
     calls = {"ours": lambda: program.run(feed), "theirs": open_onnxruntime(path, feed, threads)}
-    ours, theirs = timing.interleave(calls, seconds, 0.05 * (threads > 1)).values()
+    ours, theirs = timing.interleave(calls, seconds, SPIN_SECONDS * (threads > 1)).values()
     ratio = statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
     times = (duration(statistics.median(rounds)) for rounds in (ours, theirs))
     return ratio, [name, *times, timing.ratio(theirs, ours)], [f"{name}: {x}" for x in wrong]

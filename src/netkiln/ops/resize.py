@@ -54,7 +54,7 @@ class Resize(RoundedOnce):
         y = x = inputs[0]
         repeats: list[Dim] = [1] * x.rank
         beyond = []
-        for target in self.axes:
+        for target in sorted(self.axes, key=lambda target: _turn(target, x)):
             n = x.shape[target.axis]
             if (factor := target.whole_factor(n)) is not None and (factor == 1 or self._repeats):
                 repeats[target.axis] = factor
@@ -94,6 +94,13 @@ class Resize(RoundedOnce):
             for tap, w in zip(taps, weights, strict=True)
         )
         return reduce(add, terms)
+
+
+def _turn(target: ResizedAxis, x: Node) -> int:
+    """The last axis goes an element at a time, so it takes its turn when the others are least."""
+    if target.axis == x.rank - 1:
+        return 1
+    return 2 if dims.estimate(target.count) > dims.estimate(x.shape[target.axis]) else 0
 
 
 def _positions(n: Dim, target: ResizedAxis, coordinates: str) -> Node:

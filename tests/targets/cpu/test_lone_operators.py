@@ -90,7 +90,7 @@ def rows(cases):
             else:
                 cases.add(op_type, [matrix], axis=axis)
     cases.add("LogSoftmax", [(range(2, 40), range(1, 20))])
-    cases.add("Hardmax", [matrix])
+    cases.add("Hardmax", [(range(2, 40), range(16, 64))])
     cases.add("CumSum", [(range(33, 40), range(1030, 1100))], np.int64(0))
     cases.add("ReduceSum", [(range(33, 40), range(1030, 1100))], np.int64([0]))
     left, right = (
@@ -111,6 +111,9 @@ def selections(cases):
     cases.add("Cast", [matrix], after=joined, to=TensorProto.FLOAT16)
     cases.add("Cast", [np.float16(normal(3, 701))], after=joined, to=TensorProto.FLOAT)
     count, numbers = rng.randint(100, 200), np.random.default_rng(0)
+    for dtype in (np.int8, np.uint32):
+        every_value = numbers.integers(0, 1 << 32, (2, rng.randint(16, 80), 37)).astype(dtype)
+        cases.add("Transpose", [every_value], perm=[0, 2, 1])
     low = numbers.uniform(0, 6, (2, count, 2))
     boxes = np.float32(np.dstack([low, low + numbers.uniform(-3, 3, low.shape)]))
     limits = np.int64([rng.choice([7, 1000])]), np.float32([0.3]), np.float32([-1])
@@ -127,7 +130,7 @@ def determinants(cases):
 FAMILIES = {
     images: {"pool planar", "normalize"},
     rows: {"softmax", "log_softmax"},
-    selections: {"topk sorted", "suppress"},
+    selections: {"topk sorted", "suppress", "transpose"},
 }
 
 

@@ -8,7 +8,7 @@ from netkiln.ops import ArgReduce, build
 from netkiln.ops.build import apply, mul, narrow, where
 from netkiln.ops.shapes import expect
 
-#: A large matrix drops its finished rows and columns after about a third of its steps, to leave
+#: A large matrix drops its finished rows and columns after about a quarter of its steps, to leave
 #: a multiple of this many.
 _UNIT = 8
 
@@ -33,8 +33,8 @@ def determinant(x: Node) -> Node:
         return [build.sub(a, mul(factors, top)), mul(product, signed)]
 
     product = build.broadcast(build.like(1, matrix), (*batch, 1, 1))
-    while isinstance(n, int) and n > 3 * _UNIT:
-        done = n - dims.ceil_div(2 * n // 3, _UNIT) * _UNIT
+    while isinstance(n, int) and n > 2 * _UNIT:
+        done = n - min(dims.ceil_div(3 * n, 4 * _UNIT), (n - 1) // _UNIT) * _UNIT
         matrix, product = control.loop(done, [matrix, product], eliminate)
         n -= done
         matrix = narrow(narrow(matrix, -1, done, n), -2, done, n)

@@ -16,10 +16,14 @@ from netkiln.targets.cpu.machine import Machine
 #: A kernel is shared among threads if it and the whole model take at least this many cycles.
 _SHARED_KERNEL = 12_000
 _SHARED_MODEL = 200_000
+#: The bytes between two threads' scratch memory. With less than a page, one's prefetcher takes
+#: lines that the other is writing, which slows a norm by a quarter.
+_GAP = 4096
 
 
-def _share(code: Code) -> Dim:
-    return ceil_div(code.scratch, memory.ALIGNMENT) * memory.ALIGNMENT
+def _share(code: Code, machine: Machine) -> Dim:
+    gap = _GAP if machine.threads > 1 and code.scratch != 0 else 0
+    return ceil_div(code.scratch, memory.ALIGNMENT) * memory.ALIGNMENT + gap
 
 
 class Plan(plan.Plan[Code]):
@@ -52,8 +56,8 @@ class Plan(plan.Plan[Code]):
             code = bands.code(frame, machine)
         else:
             code = (op.code if isinstance(op, CpuOp) else loop_nests.code)(frame, machine)
-        scratch = Buffer("arena", _share(code) * machine.threads) if code.scratch != 0 else None
-        return Step(frame, code, scratch)
+        scratch = _share(code, machine) * machine.threads
+        return Step(frame, code, Buffer("arena", scratch) if scratch != 0 else None)
 
     def _function(self, step: Step[Code]) -> str:
         """The kernel, and the task that unpacks a launch for it."""
@@ -81,7 +85,7 @@ class Plan(plan.Plan[Code]):
             code.items,
             is_shared,
             self._scratch(step),
-            _share(code),
+            _share(code, self._machine),
         )
         call = Writer(self._text).call("nk_launch_kernel", "call", *arguments)
         return f"if ({call}) return {status};" if status else f"{call};"

@@ -6,14 +6,15 @@ from netkiln.ops import ArgReduce, build
 from netkiln.ops.build import apply
 from netkiln.targets.cpu.machine import Machine
 
-_LONG_ROW = 64
+_LONG_ROW = 16
 
 
 def lower(node: Node, machine: Machine) -> Node | None:
     match node:
         case Node(ArgReduce(combine, axis), [x]) if x.dtype == FLOAT32:
             count = x.shape[axis]
-            if dims.product(x.shape[axis + 1 :]) == 1 and dims.estimate(count) >= _LONG_ROW:
+            is_long = dims.estimate(count) >= max(_LONG_ROW, 2 * machine.lanes)
+            if dims.product(x.shape[axis + 1 :]) == 1 and is_long:
                 best = build.reduce(combine, x, [axis])
                 wins = apply("or", apply("eq", x, best), apply("not", apply("eq", x, x)))
                 places = build.cast(build.positions(x.shape, axis), INT32)

@@ -31,17 +31,6 @@ def slice_inside(node: Node, shared: Shared) -> Node | None:
     return None
 
 
-def columns_first(node: Node, shared: Shared) -> Node | None:
-    """Where rows are repeated, as in a resize, their elements are picked before that."""
-    match node:
-        case Node(Gather(axis), [Node(Gather(other), [x, rows]) as taller, columns]):
-            apart = rows.rank == columns.rank == 1 and other < axis == x.rank - 1
-            grows = dims.estimate(*taller.shape) > dims.estimate(*x.shape)
-            if apart and grows and not shared(taller):
-                return taller.op(node.op(x, columns), rows)
-    return None
-
-
 def uniform_start(node: Node, shared: Shared) -> Node | None:
     """A scatter into one value fills its result, and does not copy that from the weights."""
     match node:
@@ -52,4 +41,4 @@ def uniform_start(node: Node, shared: Shared) -> Node | None:
     return None
 
 
-RULES = (slice_inside, columns_first, uniform_start)
+RULES = (slice_inside, uniform_start)

@@ -22,6 +22,8 @@ _TRANSPOSE_BLOCK = 32
 _LONG_REDUCTION = 32
 #: The most results that wait in memory while their terms stream past.
 _COLUMNS = 1024
+#: Threads share the columns of fewer terms than this no faster than one reads whole rows.
+_SHARED_TERMS = 1 << 19
 
 
 def code(frame: Frame, machine: Machine) -> Code:
@@ -153,7 +155,8 @@ def _width(nest: Nest, lanes: int, threads: int) -> int:
     count, few = nest.loops[-1].count, 4 * lanes
     if _trips(nest.inner) < few or (count % few == 0 and nest.body):
         return few
-    most = ceil_div(_COLUMNS, threads if _trips(nest.loops[:-1]) < threads else 1)
+    splits = _trips(nest.loops[:-1]) < threads and _trips(nest.loops + nest.inner) >= _SHARED_TERMS
+    most = ceil_div(_COLUMNS, threads if splits else 1)
     most = evened(count, most) if isinstance(count, int) else most
     return ceil_div(most, few) * few
 

@@ -94,10 +94,21 @@ class Rows(CpuOp):
                 )
                 out.vectorised(along, fill)
             if self.is_log:
-                fetched = streams(fill, along[-1], "item") if len(along) == 1 else {}
-                out.let("item", "stop")
-                ahead = next((f"(const float *){x}" for x in fetched), "NULL")
-                out.do("nk_log_softmax_rows", "rows", "stop - first", padded, "scales", ahead)
+                out.line("const float *next = rows, *results = rows;")
+                for name, body, item in (("next", fill, "stop"), ("results", drain, "first")):
+                    for start in [x for j in along for x in streams(body, j, "item")][-1:]:
+                        with out.block():
+                            out.let("item", item)
+                            out.line(f"{name} = (const float *){start};")
+                out.do(
+                    "nk_log_softmax_rows",
+                    "rows",
+                    "stop - first",
+                    padded,
+                    "scales",
+                    "next",
+                    "results",
+                )
             elif self.epsilon is None:
                 out.do("nk_softmax_rows", "rows", "stop - first", padded, "scales")
             else:

@@ -1,4 +1,5 @@
-"""Float32 transposes that move the last axis, in blocks of squares of vectors."""
+"""Transposes that move the last axis, in blocks of squares of vectors of float32. Integers of up
+to 32 bits travel as the bits of floats."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -6,10 +7,10 @@ from itertools import pairwise
 from netkiln.codegen import indices
 from netkiln.codegen.fusion import Access
 from netkiln.codegen.nest import Loop, loops_over
-from netkiln.codegen.scalar import Block, Frame
+from netkiln.codegen.scalar import Block, Frame, Line
 from netkiln.ir import Array, Dim, Graph, Node, Shared, dims, rewrite, walk
 from netkiln.ir.dims import ceil_div
-from netkiln.ir.types import FLOAT32
+from netkiln.ir.types import FLOAT32, is_integer
 from netkiln.ops import Cast, Gather, Map, Slice, Transpose, build
 from netkiln.targets.cpu import cost
 from netkiln.targets.cpu.kernel import Code, CpuOp
@@ -31,7 +32,8 @@ def lower(graph: Graph, machine: Machine) -> Graph:
     views = {id(x.op) for x in near}
 
     def rule(node: Node, shared: Shared) -> Node | None:
-        if not isinstance(node.op, Transpose) or id(node.op) in views or node.dtype != FLOAT32:
+        fits = node.dtype == FLOAT32 or (is_integer(node.dtype) and node.dtype.itemsize <= 4)
+        if not isinstance(node.op, Transpose) or id(node.op) in views or not fits:
             return None
         if blocked := _in_blocks(node, machine):
             return blocked
@@ -123,12 +125,15 @@ class BlockTranspose(CpuOp):
             square = tuple(dims.substitute(i, run) for i in corner)
             fill, drain = Block(frame), Block(frame)
             value = fill.value(frame.anchor.inputs[0], tuple(corner[i] for i in self.view.inverse))
+            turned: Line = ("after[p - run][", q.index, "]")
+            if not (is_float := self.result.dtype == FLOAT32):
+                value, turned = f"nk_from_bits({value})", ("nk_bits(", *turned, ")")
             fill.lines.append(("before[q][", p.index, f"] = {value};"))
-            drain.finish(tuple(corner), "after[p - run][", q.index, "]")
+            drain.finish(tuple(corner), *turned)
             x, place = frame.anchor.inputs[0], frame.kernel.place
             source = frame.places.get(x) if x not in frame.kernel.members else None
             # A side with no arithmetic, and with dense runs, is not staged.
-            if source and source.strides[self.view.order[self.read]] == 1:
+            if is_float and source and source.strides[self.view.order[self.read]] == 1:
                 start = frame.address(x, tuple(square[i] for i in self.view.inverse))
                 before = start, source.strides[self.view.order[self.written]]
             else:
@@ -137,6 +142,7 @@ class BlockTranspose(CpuOp):
                 with out.rolled("q", q.end):
                     out.vectorised((p,), fill)
             stages = frame.kernel.root is not frame.anchor or place.strides[self.written] != 1
+            stages = stages or not is_float
             after: tuple[str, Dim] = "&after[0][q]", q.end
             if stages:
                 out.line(f"_Alignas(64) float after[NK_LANES][{q.end}];")

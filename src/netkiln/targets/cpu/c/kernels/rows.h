@@ -88,16 +88,16 @@ NK_INLINE void nk_weigh(float *scores, int count, float peak, nk_vector *sum, nk
   *sum += count == 4 ? (x[0] + x[1]) + (x[2] + x[3]) : x[0];
 }
 
-/* The same for a row, which takes long enough to fetch the one at `ahead`, if that is given. */
+/* The same for a row. That takes long enough to fetch the two rows at `ahead`, if they are given. */
 NK_INLINE float nk_weigh_row(float *row, int64_t padded, float peak, nk_counts *peaks,
-                             const float *ahead) {
+                             const float *const *ahead) {
   nk_vector total = {0};
   NK_FOR_EACH_RUN(padded) {
     nk_vector run = {0};
     int64_t j = first;
     NK_ROLLED
     for (; j < end - 3 * N; j += 4 * N) {
-      if (ahead) nk_fetch(ahead + j, 16 * N);
+      if (ahead) NK_FOR(i, 2) nk_fetch(ahead[i] + j, 16 * N);
       nk_weigh(row + j, 4, peak, &run, peaks);
     }
     NK_ROLLED
@@ -114,15 +114,17 @@ NK_INLINE void nk_softmax_rows(float *restrict x, int64_t rows, int64_t padded,
   NK_FOR_EACH_ROW scales[r] = 1.0f / nk_weigh_row(x + r * padded, padded, scales[r], NULL, NULL);
 }
 
-/* The largest terms, 1, are counted apart from the rest, so that a small loss keeps its digits. */
+/* The largest terms, 1, are counted apart from the rest, so that a small loss keeps its digits.
+   The `next` rows of the input and the rows of the `results` are only fetched. */
 NK_INLINE void nk_log_softmax_rows(float *restrict x, int64_t rows, int64_t padded,
-                                   float *restrict scales, const float *ahead) {
+                                   float *restrict scales, const float *next,
+                                   const float *results) {
   NK_FOR_EACH_ROW scales[r] = nk_row_peak(x + r * padded, padded);
   NK_FOR_EACH_ROW {
     nk_counts peaks = {0};
     int32_t ties = -1;
-    const float rest = nk_weigh_row(x + r * padded, padded, scales[r], &peaks,
-                                    ahead ? ahead + r * padded : NULL);
+    const float *const ahead[] = {next + r * padded, results + r * padded};
+    const float rest = nk_weigh_row(x + r * padded, padded, scales[r], &peaks, ahead);
     NK_FOR(i, N) ties += peaks[i];
     scales[r] = (float)ties + rest * 0x1p-32f;
   }
