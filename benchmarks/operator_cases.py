@@ -265,7 +265,9 @@ OTHERS = {
     "SpaceToDepth": Case("SpaceToDepth", IMAGE, blocksize=2),
     "Split": Case("Split", MATRIX, axis=1, num_outputs=2, outputs=2),
     "Swish": Case("Swish", MATRIX, opset=24),
-    "TensorScatter": Case("TensorScatter", IMAGE, Fed(_normal(1, 64, 4, 56)), Fed(np.int64([9])), opset=24),
+    "TensorScatter": Case(
+        "TensorScatter", IMAGE, Fed(_normal(1, 64, 4, 56)), Fed(np.int64([9])), opset=24
+    ),
     "CumProd": Case("CumProd", NEAR_ONE, 1, opset=26),
     "BitCast": Case("BitCast", MATRIX, to=TensorProto.INT32, opset=26),
     "Tile": Case("Tile", MATRIX, [1, 2]),

@@ -132,12 +132,12 @@ def _cumulative(frame: Frame) -> Nest:
     node, step = frame.anchor, Block(frame)
     assert isinstance(node.op, Cumulative)
     loops, index, along = _along(node, node.op.axis)
-    index, total = (
-        replaced(index, node.op.axis, along.index),
-        _accumulator(node.op.combine, node.dtype, along.count),
-    )
+    place = along.end - 1 - along.index if node.op.reverse else along.index
+    index = replaced(index, node.op.axis, place)
+    total = _accumulator(node.op.combine, node.dtype, along.count)
+    result = step.let(total.dtype, "total") if node.op.exclusive else "total"
     _accumulate(step, node.op.combine, total, step.value(node.inputs[0], index))
-    step.finish(index, c.cast(total.dtype, node.dtype, "total"))
+    step.finish(index, c.cast(total.dtype, node.dtype, result))
     return Nest(loops, (), (along,), tuple(step.lines), (total,))
 
 

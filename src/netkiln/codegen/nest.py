@@ -60,7 +60,7 @@ class Accumulator:
 @dataclass(frozen=True)
 class Nest:
     """For each trip of `loops`, in any order: start the accumulators, run `step` for each trip of
-    `inner` in order, then run `body`.
+    `inner` in order, then run `body`, which may read the last accumulator.
 
     If `combine` names a function, the steps may be shared among copies of the one accumulator,
     which that function then merges.

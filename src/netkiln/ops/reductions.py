@@ -86,19 +86,28 @@ class ArgReduce(Op):
 
 @dataclass(frozen=True)
 class Cumulative(Op):
-    """Each element combined with all before it on `axis`."""
+    """Each element combined with all before it on `axis`, or with `reverse` all after it. If
+    `exclusive`, the element itself is left out."""
 
     combine: Combine
     axis: int
+    exclusive: bool = False
+    reverse: bool = False
 
     def infer(self, *inputs: Node) -> TensorType:
         (x,) = inputs
         expect_axis(self.axis, x)
+        expect(self.combine in ("add", "mul") or not self.exclusive, "it cannot be exclusive", x)
         return TensorType(x.dtype, x.shape, combined_range(self.combine, x, x.shape[self.axis]))
 
     def evaluate(self, *inputs: Array) -> Array:
         function: Any = FUNCTIONS[self.combine].numpy
-        return np.asarray(function.accumulate(as_double(inputs[0]), self.axis), inputs[0].dtype)
+        step = -1 if self.reverse else 1
+        x = np.moveaxis(as_double(inputs[0]), self.axis, 0)[::step]
+        y = function.accumulate(x)
+        if self.exclusive:
+            y = np.concatenate([np.full_like(y[:1], identity(self.combine, x.dtype)), y[:-1]])
+        return np.asarray(np.moveaxis(y[::step], 0, self.axis), inputs[0].dtype)
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Cases:
 
 def images(cases):
     rng, image = cases.rng, (2, 3, range(9, 20), range(66, 90))
-    for op_type, stride in (("MaxPool", 1), ("MaxPool", 2), ("AveragePool", rng.randint(1, 2))):
+    for op_type, stride in (("MaxPool", 1), ("MaxPool", 2), ("AveragePool", rng.randint(1, 3))):
         size = [rng.randint(2, 4) for _ in range(2)]
         cases.add(
             op_type,
@@ -92,6 +92,9 @@ def rows(cases):
     cases.add("LogSoftmax", [(range(2, 40), range(1, 20))])
     cases.add("Hardmax", [(range(2, 40), range(16, 64))])
     cases.add("CumSum", [(range(33, 40), range(1030, 1100))], np.int64(0))
+    for axis, exclusive in enumerate(rng.sample([0, 1], 2)):
+        cases.add("CumSum", [matrix], np.int64(axis), exclusive=exclusive, reverse=1)
+    cases.add("ArgMin", [matrix], axis=1, select_last_index=1)
     cases.add("ReduceSum", [(range(33, 40), range(1030, 1100))], np.int64([0]))
     left, right = (
         np.float64(normal(*x)) for x in ((2, rng.randint(1, 20), 37), (37, rng.randint(2, 30)))
@@ -111,8 +114,8 @@ def selections(cases):
     cases.add("Cast", [matrix], after=joined, to=TensorProto.FLOAT16)
     cases.add("Cast", [np.float16(normal(3, 701))], after=joined, to=TensorProto.FLOAT)
     count, numbers = rng.randint(100, 200), np.random.default_rng(0)
-    for dtype in (np.int8, np.uint32):
-        every_value = numbers.integers(0, 1 << 32, (2, rng.randint(16, 80), 37)).astype(dtype)
+    for dtype, side in (("i1", 100), ("u1", 67), ("u2", rng.randint(32, 99)), ("u4", 21)):
+        every_value = numbers.integers(0, 1 << 32, (2, side, 37)).astype(dtype)
         cases.add("Transpose", [every_value], perm=[0, 2, 1])
     low = numbers.uniform(0, 6, (2, count, 2))
     boxes = np.float32(np.dstack([low, low + numbers.uniform(-3, 3, low.shape)]))
@@ -125,6 +128,20 @@ def selections(cases):
 def determinants(cases):
     n = cases.rng.randint(25, 45)
     cases.add("Det", [normal(3, n, n) / 50 + np.eye(n, dtype=np.float32)[::-1]])
+
+
+def empty_inputs(cases):
+    cases.add("MaxPool", [(0, 3, 9, 70)], kernel_shape=[3, 3], pads=[1] * 4)
+    cases.add("Resize", [(0, 3, 9, 70)], None, np.float32([1, 1, 1.5, 1.5]), mode="linear")
+    cases.add("Pad", [(0, 70)], np.int64([0, 2, 0, 2]), mode="reflect")
+    for shape in ((0, 40), (40, 0)):
+        cases.add("LogSoftmax", [shape])
+        cases.add("CumSum", [shape], np.int64(0), exclusive=1, reverse=1)
+        cases.add("MatMul", [np.zeros(shape), np.ones((shape[1], 9))])
+        cases.add("Transpose", [np.zeros((*shape, 70), np.int8)])
+    cases.add("ArgMax", [(0, 40)], axis=1)
+    cases.add("TopK", [(0, 40)], np.int64([20]), outputs="vy")
+    cases.add("NonMaxSuppression", [(1, 0, 4), (1, 2, 0)], np.int64([5]))
 
 
 FAMILIES = {
@@ -168,18 +185,8 @@ def test_other_toolchains_pass_the_check(family, isa, tools, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_large_determinant_is_eliminated_in_stages():
-    cases = Cases(determinants, 0)
+@pytest.mark.parametrize("family", [determinants, empty_inputs])
+def test_large_determinants_and_empty_inputs_equal_onnx_runtime(family):
+    cases = Cases(family, 0)
     actual = netkiln.compile(cases.model).run(cases.feed)
     assert_close(actual, run_onnxruntime(cases.model, cases.feed))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", [images, rows])
-def test_an_empty_input_gives_an_empty_result(family):
-    cases = Cases(family, 0)
-    feed = {name: x[:0] if name.endswith("x0") else x for name, x in cases.feed.items()}
-    for declared in cases.model.graph.input:
-        declared.type.tensor_type.shape.dim[0].dim_value = len(feed[declared.name])
-    expected = reference.run(netkiln.read(cases.model), feed)
-    assert_close(netkiln.compile(cases.model).run(feed), expected)

@@ -248,8 +248,9 @@ class _Exporter(Writer):
                 ), order
             case ops.ArgReduce(combine, axis):
                 return emit(f"Arg{combine.title()}", *operands(), axis=order.index(axis)), order
-            case ops.Cumulative("add", axis):
-                return emit("CumSum", *operands(), order.index(axis)), order
+            case ops.Cumulative("add", axis, exclusive, reverse):
+                settings = {"exclusive": int(exclusive), "reverse": int(reverse)}
+                return emit("CumSum", *operands(), order.index(axis), **settings), order
             case ops.TopK(count, axis, largest):
                 settings = {"axis": order.index(axis), "largest": int(largest), "outputs": 2}
                 return emit("TopK", *operands(), self._vector([count]), **settings), order

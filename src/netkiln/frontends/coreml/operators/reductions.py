@@ -8,7 +8,6 @@ from netkiln.frontends.coreml.operators.registry import Ints, operator
 from netkiln.frontends.layers import arithmetic, rearranging
 from netkiln.ir import Dim, Node
 from netkiln.ops import ArgReduce, Cumulative, TopK, build
-from netkiln.ops.shapes import replaced
 
 _REDUCTIONS: dict[str, Callable[[Node, Sequence[int]], Node]] = {
     "sum": partial(build.reduce, "add"),
@@ -49,12 +48,7 @@ operator(partial(reduce_arg, "max"), "reduce_argmax")
 
 @operator
 def cumsum(x: Node, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Node:
-    axis, zeros = build.axis_of(x, axis), (0,) * x.rank
-    y = build.flip(x, axis) if reverse else x
-    if exclusive:
-        y = build.narrow(build.pad(y, replaced(zeros, axis, 1), zeros), axis, 0, x.shape[axis])
-    y = Cumulative("add", axis)(y)
-    return build.flip(y, axis) if reverse else y
+    return Cumulative("add", build.axis_of(x, axis), bool(exclusive), bool(reverse))(x)
 
 
 @operator

@@ -10,7 +10,6 @@ from netkiln.frontends.onnx.registry import operator
 from netkiln.frontends.static import Static
 from netkiln.ir import Node
 from netkiln.ops import ArgReduce, Cumulative, TopK, build
-from netkiln.ops.shapes import replaced
 
 Reduction: TypeAlias = Callable[[Node, Sequence[int]], Node]
 
@@ -60,13 +59,7 @@ def _arg_reducing(combine: Literal["min", "max"]) -> Callable[..., Node]:
 def _running(combine: Literal["add", "mul"]) -> Callable[..., Node]:
     def lower(x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
         (along,) = (build.axis_of(x, given) for given in static.integers(axis))
-        y = build.flip(x, along) if reverse else x
-        if exclusive:
-            zeros = (0,) * x.rank
-            shifted = build.pad(y, replaced(zeros, along, 1), zeros, combine == "mul")
-            y = build.narrow(shifted, along, 0, x.shape[along])
-        y = Cumulative(combine, along)(y)
-        return build.flip(y, along) if reverse else y
+        return Cumulative(combine, along, bool(exclusive), bool(reverse))(x)
 
     return lower
 

@@ -107,7 +107,7 @@ class _NestWriter(KernelWriter):
                 self.lines += (f"{slot} = {name};" for _, name, slot, _ in state)
             if nest.body:
                 with self.innermost([lane]):
-                    self.statements((*fetch, *nest.body))
+                    self.statements((fetch[-1], *nest.body))
 
     def _in_lanes(self, nest: Nest, combine: str, lanes: int) -> None:
         """One result's terms are dealt out to `lanes` partial results."""
@@ -156,7 +156,7 @@ def _width(nest: Nest, lanes: int, threads: int) -> int:
     if _trips(nest.inner) < few or (count % few == 0 and nest.body):
         return few
     splits = _trips(nest.loops[:-1]) < threads and _trips(nest.loops + nest.inner) >= _SHARED_TERMS
-    most = ceil_div(_COLUMNS, threads if splits else 1)
+    most = ceil_div(_COLUMNS if nest.body else 4 * _COLUMNS, threads if splits else 1)
     most = evened(count, most) if isinstance(count, int) else most
     return ceil_div(most, few) * few
 

@@ -1,14 +1,14 @@
-"""Transposes that move the last axis, in blocks of squares of vectors of float32. Integers of up
-to 32 bits travel as the bits of floats."""
+"""Transposes that move the last axis, in blocks of squares of vectors of float32. Integers travel
+as the bits of floats, and narrow ones share a float with their neighbours in the result."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 
-from netkiln.codegen import indices
+from netkiln.codegen import c, indices
 from netkiln.codegen.fusion import Access
 from netkiln.codegen.nest import Loop, loops_over
-from netkiln.codegen.scalar import Block, Frame, Line
-from netkiln.ir import Array, Dim, Graph, Node, Shared, dims, rewrite, walk
+from netkiln.codegen.scalar import Block, Frame
+from netkiln.ir import Array, Dim, DType, Graph, Node, Shared, dims, rewrite, walk
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32, is_integer
 from netkiln.ops import Cast, Gather, Map, Slice, Transpose, build
@@ -58,7 +58,8 @@ def _in_blocks(node: Node, machine: Machine) -> Node | None:
     if len(wide) < 2 or not isinstance(node.op, Transpose):
         return None
     axes = (max(wide, key=node.op.order.__getitem__), wide[-1])
-    fits = all(isinstance(n := node.shape[axis], int) and n >= machine.lanes for axis in axes)
+    sides = zip(axes, _square(node.dtype, machine), strict=True)
+    fits = all(isinstance(n := node.shape[axis], int) and n >= side for axis, side in sides)
     return (
         BlockTranspose(node.type, node.op, *axes)(*node.inputs)
         if fits and len({*axes}) > 1
@@ -85,10 +86,15 @@ def _last_axis_apart(node: Node) -> Node:
     return Transpose((*range(place), last, *range(place, last)))(others)
 
 
-def _span(count: int, machine: Machine) -> int:
-    """The side, in whole vectors, that covers `count` with the least work."""
-    spans = range(machine.lanes, min(count, _SPAN) + 1, machine.lanes)
-    return min(spans, key=lambda span: ceil_div(count, span) * (span + machine.lanes))
+def _square(dtype: DType, machine: Machine) -> tuple[int, int]:
+    """The elements in a square of floats, along the axis that is read and the one written."""
+    return machine.lanes, machine.lanes * 4 // dtype.itemsize
+
+
+def _span(count: int, side: int) -> int:
+    """The length, in whole sides of a square, that covers `count` with the least work."""
+    spans = range(side, min(count, _SPAN) + 1, side)
+    return min(spans, key=lambda span: ceil_div(count, span) * (span + side))
 
 
 @dataclass(frozen=True)
@@ -107,10 +113,10 @@ class BlockTranspose(CpuOp):
         return "once"
 
     def code(self, frame: Frame, machine: Machine) -> Code:
-        shape = self.result.shape
-        spans = {
-            axis: _span(dims.estimate(shape[axis]), machine) for axis in (self.read, self.written)
-        }
+        shape, dtype = self.result.shape, self.result.dtype
+        sides = zip((self.read, self.written), _square(dtype, machine), strict=True)
+        spans = {axis: _span(dims.estimate(shape[axis]), side) for axis, side in sides}
+        kind, pack = c.ctype(dtype), 4 // dtype.itemsize
         grid = tuple(ceil_div(n, spans.get(axis, 1)) for axis, n in enumerate(shape))
         loops, block = loops_over("i", grid)
         out, corner, (p, q) = KernelWriter(frame), list(block), map(Loop.over, "pq", spans.values())
@@ -124,32 +130,32 @@ class BlockTranspose(CpuOp):
             run = {p.symbol.name: indices.variable("run", p.end)}
             square = tuple(dims.substitute(i, run) for i in corner)
             fill, drain = Block(frame), Block(frame)
-            value = fill.value(frame.anchor.inputs[0], tuple(corner[i] for i in self.view.inverse))
-            turned: Line = ("after[p - run][", q.index, "]")
-            if not (is_float := self.result.dtype == FLOAT32):
-                value, turned = f"nk_from_bits({value})", ("nk_bits(", *turned, ")")
-            fill.lines.append(("before[q][", p.index, f"] = {value};"))
-            drain.finish(tuple(corner), *turned)
-            x, place = frame.anchor.inputs[0], frame.kernel.place
+            x, place, words = frame.anchor.inputs[0], frame.kernel.place, q.end // pack
+            for part in range(pack):
+                row = {q.symbol.name: indices.variable("word", words) * pack + part}
+                at = tuple(dims.substitute(corner[i], row) for i in self.view.inverse)
+                value = fill.value(x, at)
+                fill.lines.append(("before[word][", p.index * pack + part, f"] = {value};"))
+            drain.finish(tuple(corner), "after[p - run][", q.index, "]")
             source = frame.places.get(x) if x not in frame.kernel.members else None
-            # A side with no arithmetic, and with dense runs, is not staged.
-            if is_float and source and source.strides[self.view.order[self.read]] == 1:
+            # A side with no arithmetic, and with dense runs of whole floats, is not staged.
+            if pack == 1 and source and source.strides[self.view.order[self.read]] == 1:
                 start = frame.address(x, tuple(square[i] for i in self.view.inverse))
                 before = start, source.strides[self.view.order[self.written]]
             else:
-                before = "&before[q][run]", p.end
-                out.line(f"_Alignas(64) float before[{q.end}][{p.end}];")
-                with out.rolled("q", q.end):
+                before = f"&before[q / {pack}][run * {pack}]", p.end
+                out.line(f"_Alignas(64) {kind} before[{words}][{p.end * pack}];")
+                with out.rolled("word", words):
                     out.vectorised((p,), fill)
-            stages = frame.kernel.root is not frame.anchor or place.strides[self.written] != 1
-            stages = stages or not is_float
-            after: tuple[str, Dim] = "&after[0][q]", q.end
-            if stages:
-                out.line(f"_Alignas(64) float after[NK_LANES][{q.end}];")
+            is_plain = frame.kernel.root is frame.anchor and place.strides[self.written] == 1
+            after: tuple[str, Dim] = "&after[0][q]", words
+            if stages := not is_plain or place.strides[self.read] % pack != 0:
+                out.line(f"_Alignas(64) {kind} after[NK_LANES][{q.end}];")
             else:
-                after = frame.text("&", *frame.element(place, square)), place.strides[self.read]
+                start = frame.text("&", *frame.element(place, square))
+                after = start, place.strides[self.read] // pack
             with out.rolled("run", p.end, step="NK_LANES"):
-                with out.rolled("q", q.end, step="NK_LANES"):
+                with out.rolled("q", q.end, step=machine.lanes * pack):
                     out.do("nk_transpose", *before, *after)
                 if stages:
                     with out.rolled("p", "run + NK_LANES", "run"):

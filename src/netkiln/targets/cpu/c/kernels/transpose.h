@@ -25,11 +25,11 @@ NK_INLINE nk_vector nk_unzip_fours(nk_vector a, nk_vector b, int odd) {
 }
 
 /* Transposes a square of NK_LANES rows: each 4 x 4 block, then the blocks. */
-NK_INLINE void nk_transpose(const float *from, int64_t from_pitch, float *to, int64_t to_pitch) {
+NK_INLINE void nk_transpose(const void *from, int64_t from_pitch, void *to, int64_t to_pitch) {
   nk_vector r[N];
   NK_FOR(block, N / 4) {
     nk_vector x[4];
-    NK_FOR(i, 4) x[i] = NK_LOAD(from + (4 * block + i) * from_pitch);
+    NK_FOR(i, 4) x[i] = NK_LOAD((const float *)from + (4 * block + i) * from_pitch);
     NK_FOR(i, 4) {
       const nk_vector a = nk_zip_singles(x[0], x[1], i / 2), b = nk_zip_singles(x[2], x[3], i / 2);
       r[4 * block + i] = nk_zip_pairs(a, b, i % 2);
@@ -42,7 +42,7 @@ NK_INLINE void nk_transpose(const float *from, int64_t from_pitch, float *to, in
     r[i] = nk_unzip_fours(a, b, 0);
     r[i + apart] = nk_unzip_fours(a, b, 1);
   }
-  NK_FOR(i, N) NK_STORE(to + i * to_pitch, r[i]);
+  NK_FOR(i, N) NK_STORE((float *)to + i * to_pitch, r[i]);
 }
 
 #endif
