@@ -9,7 +9,7 @@ OFFLINE := PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-language bench-quantized bench-trees bench-wasm bench-scaling bench-memory bench-compiling clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-language bench-operators bench-quantized bench-trees bench-wasm bench-scaling bench-memory bench-compiling clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -96,6 +96,9 @@ bench-compiling: $(VENV)/has-test $(VENV)/has-peer
 
 bench-memory: $(VENV)/has-test $(VENV)/has-peer
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-operators: $(VENV)/has-test
+	$(BIN)/python -m benchmarks.operators $(ARGS)
 
 bench-trees: $(VENV)/has-test $(VENV)/has-classical
 	$(BIN)/python -m benchmarks.trees $(ARGS)

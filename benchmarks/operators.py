@@ -19,7 +19,8 @@ from netkiln.report.terminal import duration, show_table
 
 CASES = TUNED | OTHERS
 SUITES = {"tuned": TUNED, "others": OTHERS}
-SPIN_SECONDS = 0.1
+#: How long the threads of ONNX Runtime may spin after a call.
+SPIN_SECONDS = 0.05
 
 
 def race(
