@@ -12,12 +12,22 @@ from tests.frontends import test_classical
 from tests.frontends.draws import Draw
 from tests.onnx_models import assert_close, make_model, node, normal, run_onnxruntime
 from tests.stateful_models import decoder, empty_caches, fed_back, turns
+from tests.targets.cpu import test_packed
 from tests.targets.cpu.test_cmake import build_alone
 from tests.targets.cpu.test_export import make, saved
+from tests.targets.cpu.test_lone_operators import FAMILIES, Cases
 from tests.targets.cpu.test_toolchains import NETWORKS, WARNINGS
+from tests.targets.cuda import cases
 
 NAME = 'x"\n</script>'
-MODELS = NETWORKS | {"trees": lambda: Draw(test_classical.float64_trees, 1).model}
+MODELS = NETWORKS | {
+    "trees": lambda: Draw(test_classical.float64_trees, 1).model,
+    "packed": lambda: test_packed.float_cases()[0],
+    "packed_int8": lambda: test_packed.int8_cases()[0],
+    "functions": cases.every_function,
+    "control": lambda: cases.control_flow()[0],
+    **{family.__name__: lambda family=family: Cases(family, 0).model for family in FAMILIES},
+}
 
 
 def called(module, feeds, **sizes):
@@ -74,8 +84,9 @@ def test_javascript_calls_a_model_and_explains_mistakes(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_of_kernel_passes_its_check(name, tmp_path):
-    folder = saved(MODELS[name](), tmp_path / "build", isa="wasm")
-    assert "largest error" in make(folder, "check", WARNINGS)
+    folder = saved(MODELS[name](), tmp_path / "build", isa="wasm", name="net")
+    assert "largest error" in make(folder, "all", "check")
+    assert called(folder / "net.mjs", []) == []
 
 
 @pytest.mark.slow
