@@ -43,7 +43,7 @@ test-slow: $(VENV)/has-test system-tools
 test-hard-data: $(VENV)/has-test
 	$(BIN)/pytest -n 2 -m "hard_data and not gpu" tests/numerics $(ARGS)
 
-test-peer: $(VENV)/has-test $(VENV)/has-peer $(VENV)/has-classical
+test-peer: $(VENV)/has-test $(VENV)/has-peer $(VENV)/has-classical $(VENV)/has-callers
 	$(BIN)/pytest -m peer $(ARGS)
 
 test-neon: $(VENV)/has-test system-tools
@@ -125,6 +125,11 @@ $(VENV)/has-netkiln: constraints.txt
 
 $(VENV)/has-engines: $(VENV)/has-netkiln
 	$(INSTALL) --no-deps openvino ncnn pnnx
+	touch $@
+
+# Packages that ship a model and call ONNX Runtime. RapidOCR would pull in the OpenCV that needs X11.
+$(VENV)/has-callers: $(VENV)/has-peer
+	$(INSTALL) --no-deps magika rapidocr-onnxruntime silero-vad opencv-python-headless pyclipper shapely six
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-netkiln

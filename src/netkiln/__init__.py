@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "Error",
     "Graph",
+    "InferenceSession",
     "Network",
     "Program",
     "State",
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from netkiln.api.program import Program, load
     from netkiln.frontends import read
     from netkiln.frontends.network import Network
+    from netkiln.interop.session import InferenceSession
     from netkiln.ir import Graph
     from netkiln.ir.errors import Error
     from netkiln.runtime.state import State
@@ -33,6 +35,7 @@ else:
     _HOMES = {
         "Error": "ir.errors",
         "Graph": "ir",
+        "InferenceSession": "interop.session",
         "Network": "frontends.network",
         "Program": "api.program",
         "State": "runtime.state",

@@ -21,6 +21,7 @@ def compile(
     model: Any,
     target: str = "cpu",
     *,
+    example: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Any] | None = None,
     dump_stages: str | PathLike[str] | None = None,
@@ -30,10 +31,11 @@ def compile(
 
     `shapes` pins inputs' open sizes, and `values` turns inputs into constants. `dump_stages` is a
     folder that gets the graph after each stage, as text and as a stage file.
-    `limits` is as for `read`. `divide`, `mean` and `std` make the input raw uint8, and `top_k`
-    makes the output class indices. `state` maps inputs to the outputs that feed them in the next
-    call, or is "auto". The other options are the target's.
+    `example` and `limits` are as for `read`. `divide`, `mean` and `std` make the input raw uint8,
+    and `top_k` makes the output class indices. `state` maps inputs to the outputs that feed them in
+    the next call, or is "auto". The other options are the target's.
     """
+    model = frontends.converted(model, example)
     return _compile(target, options, dump_stages, model, Pins.of(shapes, values))
 
 
@@ -41,6 +43,7 @@ def quantize(
     model: Any,
     samples: Mapping[str, Any],
     *,
+    example: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Any] | None = None,
     divide: float | None = None,
@@ -52,7 +55,7 @@ def quantize(
     `samples` are as for `run_many`. If they are raw bytes, `divide`, `mean` and `std` scale them;
     the result takes the same inputs as `model`. Its `save` writes a Q/DQ ONNX file.
     """
-    graph = frontends.read(model, shapes, values=values)
+    graph = frontends.read(model, shapes, example=example, values=values)
     return Quantization(graph, samples, PrePostProcessing(divide, mean, std), compile).graph
 
 

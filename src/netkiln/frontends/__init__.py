@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -18,8 +19,13 @@ from netkiln.runtime import progress
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
+    from torch.nn import Module
 
-Model: TypeAlias = "str | PathLike[str] | ModelProto | Graph"
+Model: TypeAlias = "str | PathLike[str] | bytes | ModelProto | Module | ExportedProgram | Graph"
+
+#: The metadata by which a model that was converted in memory keeps the name of its file.
+_NAME_KEY = "netkiln.name"
 
 __all__ = ["Model", "Shapes", "read"]
 
@@ -28,18 +34,45 @@ def read(
     model: Model,
     shapes: Shapes | None = None,
     *,
+    example: Any = None,
     values: Mapping[str, Any] | None = None,
     limits: Mapping[str, float] | str | None = None,
 ) -> Graph:
-    """The graph of an ONNX, Core ML or stage file, or of such a model in memory.
+    """The graph of an ONNX, Core ML, .pt2 or stage file, or of such a model in memory.
 
+    A PyTorch module needs an `example` of its arguments: one, a tuple, or a mapping by keyword.
     `shapes` maps input names to shapes, and pins the sizes that the model leaves open. `values`
     turns the model's inputs into constants. `limits` changes how large a model may be.
     """
     try:
-        return read_pinned(model, Pins.of(shapes, values), limits)
+        return read_pinned(converted(model, example), Pins.of(shapes, values), limits)
     except ValueNeededError as need:
         raise need.unmet() from None
+
+
+def converted(model: Model, example: Any = None) -> Model:
+    """Bytes and PyTorch's models as a `ModelProto`, which can be read again at little cost."""
+    torch = sys.modules.get("torch")
+    if example is not None and not (torch and isinstance(model, torch.nn.Module)):
+        raise OptionError("example goes only with a PyTorch module; other models take shapes")
+    if isinstance(model, bytes | bytearray | memoryview):
+        from netkiln.frontends.onnx import files
+
+        return files.parse(bytes(model))
+    is_file = isinstance(model, str | PathLike) and Path(model).suffix.lower() == ".pt2"
+    if not (
+        is_file or (torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram))
+    ):
+        return model
+
+    from netkiln.frontends import pytorch
+
+    with progress.task("Exporting from PyTorch"):
+        if not isinstance(model, str | PathLike):
+            return pytorch.export(model, example)
+        proto = pytorch.load(path := as_path(model, "model"))
+    proto.metadata_props.add(key=_NAME_KEY, value=path.stem)
+    return proto
 
 
 def read_pinned(model: Model, pins: Pins, limits: object = None) -> Graph:
@@ -71,11 +104,12 @@ def _read(model: Model, pins: Pins) -> Graph:
         path = Path(model)
         proto, name = files.load(path), path.stem
     elif isinstance(model, ModelProto):
-        path, proto, name = None, model, "model"
+        path, proto = None, model
+        name = next((str(x.value) for x in proto.metadata_props if x.key == _NAME_KEY), "model")
     else:
         kind = type(model).__name__
         raise ModelError(
-            f"a model is a path, an onnx.ModelProto, a Core ML model or a Graph, not {kind}"
+            f"a model is a path, bytes, a Graph, or an ONNX, Core ML or PyTorch model, not {kind}"
         )
     tensors = files.TensorReader(path)
     if stage_file.recognises(proto):

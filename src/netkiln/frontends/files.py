@@ -17,16 +17,21 @@ def read_model(path: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> b
         raise ModelError(f"{path} is a directory, not {kinds}") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    return checked(data, path)
+
+
+def checked(data: bytes, path: Path | str) -> bytes:
     if not data:
         raise ModelError(f"{path} is empty")
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
     if data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
-        raise ModelError(f"{path} is an archive: unpack it or, if PyTorch's, export it to ONNX")
+        remedy = "if PyTorch's, give the path of a .pt2 file from torch.export.save"
+        raise ModelError(f"{path} is an archive: unpack it or, {remedy}")
     return data
 
 
-def check_nesting(path: Path, error: Exception) -> None:
+def check_nesting(path: Path | str, error: Exception) -> None:
     """Tell a file that protobuf finds too deep from one that is damaged."""
     if "MaxDepth" in str(error):
         raise LimitError(f"the subgraphs of {path} lie deeper than protobuf's limit, about 30")

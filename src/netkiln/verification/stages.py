@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from netkiln import reference
+from netkiln import frontends, reference
 from netkiln.driver import precision, targets, variants
 from netkiln.driver.job import Job
 from netkiln.driver.origin import Origin
@@ -21,6 +21,7 @@ from netkiln.ir import Array, Graph
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import as_array, check_names, unstack
 from netkiln.passes.orders import split_name
+from netkiln.passes.streamline import is_quantized
 from netkiln.runtime import probes, progress
 from netkiln.verification import expected_values, samples, ties, units
 from netkiln.verification.oracle import Inspect, Oracle
@@ -37,6 +38,7 @@ def verify(
     target: str = "cpu",
     feed: Mapping[str, Any] | None = None,
     *,
+    example: Any = None,
     expected: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Any] | None = None,
@@ -47,9 +49,10 @@ def verify(
 
     The outputs of each must agree with the reference executor on the model as read, but for
     rounding ties. `feed` is as for `run` or for `run_many`. `expected` holds what outputs, or any
-    tensors named in the model, must be for it. The options are `compile`'s.
+    tensors named in the model, must be for it. The options are `compile`'s. A PyTorch module's
+    export must also give what the module does for its `example`.
     """
-    pins = Pins.of(shapes, values)
+    module, model, pins = model, frontends.converted(model, example), Pins.of(shapes, values)
     if feed is None or isinstance(model, Graph):
         try:
             job = Job.of(model, target, pins, options)
@@ -87,7 +90,26 @@ def verify(
     rows.append(_target_row(target, job, _built, results, oracle, as_read, before))
     if wanted:
         rows.insert(0, expected_values.row(as_read, wanted, results))
+    if example is not None:
+        rows[:0] = _export_rows(
+            module, example, frontends.read(model, limits=options.get("limits"))
+        )
     return Verification(tuple(rows), tolerance, program.report.get("float_layers", {}))
+
+
+def _export_rows(module: Any, example: Any, graph: Graph) -> list[Row]:
+    """PyTorch is no judge where it rounds every step to 16 bits, or settles ties in its own way."""
+    from netkiln.frontends import pytorch
+    from netkiln.frontends.onnx.structure import SEED
+
+    tolerance = precision.tolerance(graph)
+    if tolerance > precision.FULL_PRECISION or is_quantized(graph) or SEED in graph.inputs:
+        return []
+    inputs, outputs = pytorch.run(module, example)
+    sample = samples.take(graph, dict(zip(graph.inputs, inputs, strict=True)))
+    row = expected_values.row(Oracle(graph, [sample], tolerance), [outputs], [{}])
+    wrong = row.difference and replace(row.difference, stage="export")
+    return [replace(row, stage="export", difference=wrong)]
 
 
 def _stage_rows(job: Job, oracle: Oracle, stages: _Stages) -> list[Row]:

@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
-from netkiln.frontends.files import check_nesting, read_model
+from netkiln.frontends.files import check_nesting, checked, read_model
 from netkiln.frontends.onnx import large_tensors
 from netkiln.ir import Array, DType, TensorType, limits
 from netkiln.ir.errors import ModelError, UnsupportedError
@@ -18,9 +18,12 @@ from netkiln.ir.types import BOOL, is_float, is_integer
 
 def load(path: Path) -> ModelProto:
     """The model at `path`, with external data and large tensors left where they are."""
-    data = read_model(path, large_tensors.read)
+    return parse(read_model(path, large_tensors.read), path)
+
+
+def parse(data: bytes, path: Path | str = "the byte string") -> ModelProto:
     try:
-        model: ModelProto = ModelProto.FromString(data)
+        model: ModelProto = ModelProto.FromString(checked(data, path))
     except DecodeError as error:
         check_nesting(path, error)
         # An ONNX file opens with its format version, which is field 1.

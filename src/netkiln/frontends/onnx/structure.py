@@ -165,6 +165,10 @@ def schedule(
 def source_of(node: NodeProto) -> Source:
     name = node.name or next(filter(None, node.output), "")
     scopes = next((entry.value for entry in node.metadata_props if entry.key == "namespace"), "")
-    # PyTorch writes "path: class" for each enclosing module, and last for the operator itself.
-    modules = scopes.split("/")[:-1]
-    return Source(name, node.op_type, modules[-1].partition(": ")[0] if modules else "")
+    return Source(name, node.op_type, module_path(scopes))
+
+
+def module_path(namespace: str) -> str:
+    """PyTorch writes "path: class" for each enclosing module, and last for the operator itself."""
+    modules = namespace.split("/")[:-1]
+    return modules[-1].partition(": ")[0] if modules else ""

@@ -1,0 +1,1 @@
+"""netkiln behind other libraries' interfaces: ONNX Runtime's session, and `torch.compile`."""

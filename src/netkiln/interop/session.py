@@ -1,0 +1,207 @@
+"""`netkiln.InferenceSession`: ONNX Runtime's calling convention for a compiled model."""
+
+import secrets
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto
+
+from netkiln.api.compiler import compile
+from netkiln.api.program import Deferred
+from netkiln.frontends.onnx import files
+from netkiln.frontends.onnx.structure import SEED, initialisers
+from netkiln.ir import Shape
+from netkiln.ir.errors import BuildError, DeviceError, InputError, ModelError
+from netkiln.ir.files import as_path
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+#: Keywords that steer only ONNX Runtime's own workings.
+_IGNORED = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+#: ONNX Runtime's version of a model that states none.
+_NO_VERSION = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. An open size is its name in the model, or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class MissingInputError(InputError, ValueError):
+    """Callers of ONNX Runtime catch this as a `ValueError`."""
+
+
+class InferenceSession:
+    """An ONNX model, compiled, with the methods of `onnxruntime.InferenceSession`.
+
+    Of `sess_options` it reads `intra_op_num_threads`. Further keywords are `compile`'s.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | PathLike[str] | bytes,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(path_or_bytes, str | PathLike):
+            model: Any = as_path(path_or_bytes, "model")
+            proto = files.load(model)
+        elif isinstance(path_or_bytes, bytes | bytearray | memoryview):
+            model = proto = files.parse(bytes(path_or_bytes))
+        else:
+            kind = type(path_or_bytes).__name__
+            raise ModelError(f"a session takes an ONNX file's path or bytes, not {kind}")
+        options = {name: x for name, x in options.items() if name not in _IGNORED}
+        target = options.pop("target", None) or _target(providers or ())
+        if target == "cpu" and (threads := getattr(sess_options, "intra_op_num_threads", 0)) > 0:
+            options.setdefault("threads", threads)
+        self.program = program = compile(model, target, **options)
+
+        graph, stored = proto.graph, initialisers(proto.graph)
+        inputs = [x for x in graph.input if x.name in program.inputs and x.name not in stored]
+        self._inputs = [_described(x) for x in inputs]
+        self._overridable = [_described(x) for x in graph.input if x.name in stored]
+        names = {size for x in self._inputs for size in x.shape if isinstance(size, str)}
+        inferred = {} if isinstance(program, Deferred) else program.outputs
+        self._outputs = [
+            _refined(y, inferred[y.name].shape, names) if y.name in inferred else _described(y)
+            for y in graph.output
+        ]
+        self._required = {x.name for x in self._inputs if not x.type.startswith("optional")}
+        self._metadata = _metadata(proto)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """The outputs of those names, or all of them in the model's order."""
+        if run_options is not None and run_options.terminate:
+            raise InputError("the run options say to terminate")
+        if not self._required <= input_feed.keys():
+            missing = [x.name for x in self._inputs if x.name in self._required - input_feed.keys()]
+            raise MissingInputError(f"the inputs {missing} are missing from {list(input_feed)}")
+        feed = {
+            name: x if type(x) is np.ndarray else self._converted(name, x)
+            for name, x in input_feed.items()
+        }
+        if SEED in self.program.inputs:
+            feed.setdefault(SEED, np.array(secrets.randbits(63)))
+        outputs = self.program.run(feed)
+        try:
+            return [outputs[name] for name in output_names or outputs]
+        except KeyError as error:
+            known = ", ".join(map(repr, outputs))
+            raise InputError(f"the model has no output {error}; its outputs: {known}") from None
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self._overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_providers(self) -> list[str]:
+        return [_CUDA, _CPU] if self.program.target == "cuda" else [_CPU]
+
+    def _converted(self, name: str, value: Any) -> Any:
+        """A list takes the input's type, whatever it holds, and an `OrtValue` gives its array."""
+        if isinstance(value, list) and name in self.program.inputs:
+            try:
+                return np.array(value, self.program.inputs[name].dtype)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise InputError(f"input {name!r} is not an array: {error}") from None
+        return value.numpy() if type(value).__name__ == "OrtValue" else value
+
+
+def _target(providers: Sequence[Any]) -> str:
+    """As in ONNX Runtime, a provider that cannot be had gives way to the next."""
+    names = [x if isinstance(x, str) else x[0] for x in providers]
+    if next((name for name in names if name in (_CPU, _CUDA)), _CPU) == _CPU:
+        return "cpu"
+
+    from netkiln.targets.cuda import device
+
+    try:
+        device.Devices.of(Path(device.__file__).with_name("cuda")).architectures()
+    except (BuildError, DeviceError) as error:
+        warnings.warn(f"{_CUDA} is not available, so this runs on the CPU: {error}", stacklevel=3)
+        return "cpu"
+    return "cuda"
+
+
+def _described(info: ValueInfoProto) -> NodeArg:
+    declared = (
+        info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+    )
+    shape: list[int | str | None] = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in declared.tensor_type.shape.dim
+    ]
+    return NodeArg(info.name, _type_name(info.type), shape)
+
+
+def _refined(info: ValueInfoProto, inferred: Shape, names: set[str]) -> NodeArg:
+    """An output as declared, with its fixed sizes, and the inputs' `names` where it has none."""
+    declared = _described(info)
+    if not info.type.HasField("tensor_type"):
+        return declared
+    sizes = declared.shape if len(declared.shape) == len(inferred) else [None] * len(inferred)
+    shape = [
+        dim if isinstance(dim, int) else size or (str(dim) if str(dim) in names else None)
+        for size, dim in zip(sizes, inferred, strict=True)
+    ]
+    return NodeArg(declared.name, declared.type, shape)
+
+
+def _type_name(kind: TypeProto) -> str:
+    def element(code: int) -> str:
+        return str(TensorProto.DataType.Name(code)).lower()
+
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_name(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
+    return f"tensor({element(kind.tensor_type.elem_type)})"
+
+
+def _metadata(model: ModelProto) -> ModelMetadata:
+    return ModelMetadata(
+        model.producer_name,
+        model.graph.name,
+        model.domain,
+        model.doc_string,
+        model.graph.doc_string,
+        model.model_version if model.HasField("model_version") else _NO_VERSION,
+        {entry.key: entry.value for entry in model.metadata_props},
+    )
