@@ -9,7 +9,7 @@ OFFLINE := PYTHONPATH=src:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-language bench-operators bench-quantized bench-trees bench-wasm bench-scaling bench-memory bench-compiling clean
+.PHONY: system-tools demo test docs conformance fuzz mutants test-install test-slow test-hard-data test-peer test-neon test-synth test-mobilenet check-gpu test-gpu lint bench bench-coreml bench-gpu bench-accel bench-dataflow bench-kernels bench-language bench-operators bench-quantized bench-trees bench-torch bench-wasm bench-scaling bench-memory bench-compiling clean
 
 demo: $(VENV)/has-netkiln
 	$(BIN)/netkiln eval $(EXAMPLE) examples/shapes_test.npz --divide 255
@@ -106,6 +106,9 @@ bench-trees: $(VENV)/has-test $(VENV)/has-classical
 bench-wasm: $(VENV)/has-test $(VENV)/has-peer system-tools
 	npm install --silent --ignore-scripts --prefix build/node onnxruntime-web@1.31.1
 	$(BIN)/python -m benchmarks.wasm $(ARGS)
+
+bench-torch: $(VENV)/has-peer
+	$(BIN)/python -m benchmarks.torch_compile $(ARGS)
 
 bench-scaling: $(VENV)/has-netkiln
 	$(BIN)/python -m benchmarks.scaling

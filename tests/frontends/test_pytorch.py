@@ -114,7 +114,7 @@ def test_nested_results_constants_and_small_guards(torch):
     module, x = module_of(torch, forward), torch.tensor([[1.0, -1], [2, 3]])
     outputs = netkiln.compile(module, "reference", example=(x, 3, None)).run({"x": x})
     mean = x.mean(1)
-    expected = {"mean": (mean + 1e-9).log(), "x_": x, "more_0": x**3, "more_2": mean}
+    expected = {"mean": (mean + 1e-9).log(), "x_1": x, "more_0": x**3, "more_2": mean}
     assert_close(outputs, expected | {"more_3": mean})
 
 

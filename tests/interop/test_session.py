@@ -128,6 +128,42 @@ def test_a_shape_that_an_input_decides():
     assert_same(*(x.run(None, {"x": normal(6), "s": [2, 3]}) for x in pair))
 
 
+@pytest.mark.parametrize(
+    ("labels", "element", "keys"),
+    [('strings = ["no", "yes"]', "string", "strings"), ("ints = [7, 3]", "int64", "int64s")],
+)
+def test_a_classifier_gives_labels_and_dictionaries(labels, element, keys):
+    model = serialized(f"""
+        g (string[n, 1] colour) => ({element}[n] label, seq(map({element}, float)) chances) {{
+            x = ai.onnx.ml.LabelEncoder<keys_strings = ["red"], values_floats = [2.0]>(colour)
+            label, scores = ai.onnx.ml.LinearClassifier<classlabels_{labels},
+                coefficients = [1.0, -0.5], intercepts = [0.0, 1.0], post_transform = "SOFTMAX">(x)
+            maps = ai.onnx.ml.ZipMap<classlabels_{keys} = {labels.partition("=")[2]}>(scores)
+            chances = Identity(maps)
+        }}""")
+    pair = both(model, target="reference")
+    assert signature(pair[0]) == signature(pair[1])
+    for colours in ([["red"], ["blue"]], np.array([["red"]], object)):
+        assert_same(*(x.run(None, {"colour": colours}) for x in pair))
+
+
+def test_sequences_optionals_overrides_and_inputs_of_any_rank():
+    model = serialized("""
+        g (seq(float[?]) items, optional(float[2]) maybe, float[] x, float[1] w)
+            => (seq(float[?]) more, bool has, float[] y, optional(float[2]) same)
+            <float[1] w = {3}> {
+            more = SequenceInsert(items, w)  has = OptionalHasElement(maybe)
+            y = Mul(x, w)  same = Identity(maybe)
+        }""")
+    pair = both(model, target="reference")
+    assert signature(pair[0]) == signature(pair[1])
+    for feed in (
+        {"items": [normal(2), normal(3)], "maybe": normal(2), "x": [[1, 2]]},
+        {"items": [normal(4)], "maybe": None, "x": normal(3), "w": np.float32([5])},
+    ):
+        assert_same(*(x.run(None, feed) for x in pair))
+
+
 def test_a_random_model_needs_no_seed_and_draws_anew():
     model = serialized("g (float[9] x) => (float[9] y) { y = RandomNormalLike(x) }")
     ours, theirs = both(model, target="reference")

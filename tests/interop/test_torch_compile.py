@@ -59,6 +59,24 @@ def test_an_encoder_matches_eager_at_any_length(torch, calls):
     assert len(calls) == 3 * len(set(calls)) > 0
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_transformer_layers(torch, calls, norm_first):
+    how = {"activation": "gelu" if norm_first else "relu", "norm_first": norm_first}
+    layer = torch.nn.TransformerEncoderLayer(12, 2, 20, batch_first=True, **how).eval()
+    for weight in layer.parameters():
+        weight.normal_(0, 0.5)
+    x, padding = torch.randn(3, 5, 12), torch.arange(5) >= torch.tensor([[5], [2], [4]])
+    causal = torch.ones(5, 5, dtype=torch.bool).triu(1) if norm_first else None
+
+    def function(x):
+        y = layer(x, causal, padding)
+        return layer.self_attn(y, y, y, padding, average_attn_weights=norm_first)
+
+    for pair in zip(compiled(torch, function)(x), function(x), strict=True):
+        assert_close(*pair)
+    assert len(calls) == 1
+
+
 def test_graph_breaks_and_numbers_that_change(torch, calls):
     def function(x, count, gain):
         y = x.sin() * gain + count

@@ -56,12 +56,12 @@ def _gpu() -> str:
     return toolchain.run_tool(["nvidia-smi", "--list-gpus"], hint=hint, timeout=20).strip()
 
 
-def _coremltools() -> str:
+def _package(name: str, extra: str) -> str:
     try:
-        return metadata.version("coremltools")
+        return metadata.version(name)
     except metadata.PackageNotFoundError:
         raise netkiln.Error(
-            "Install the `coreml` extra: `pip install 'netkiln[coreml]'`."
+            f"Install the `{extra}` extra: `pip install 'netkiln[{extra}]'`."
         ) from None
 
 
@@ -78,5 +78,6 @@ _PROBES: tuple[tuple[str, str, Callable[[], str]], ...] = (
     ("nvcc", "running cuda", lambda: toolchain.version(nvcc.find()).splitlines()[-1]),
     ("GPU driver", "running cuda", nvcc.driver),
     ("GPU", "running cuda", _gpu),
-    ("coremltools", "Core ML models", _coremltools),
+    ("coremltools", "Core ML models", lambda: _package("coremltools", "coreml")),
+    ("onnxscript", "PyTorch models", lambda: _package("onnxscript", "torch")),
 )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from netkiln.api.compiler import compile
 from netkiln.api.program import Deferred
@@ -79,9 +79,10 @@ class InferenceSession:
         self.program = program = compile(model, target, **options)
 
         graph, stored = proto.graph, initialisers(proto.graph)
+        overridable = program.features.overridable
         inputs = [x for x in graph.input if x.name in program.inputs and x.name not in stored]
         self._inputs = [_described(x) for x in inputs]
-        self._overridable = [_described(x) for x in graph.input if x.name in stored]
+        self._overridable = [_described(x) for x in graph.input if x.name in overridable]
         names = {size for x in self._inputs for size in x.shape if isinstance(size, str)}
         inferred = {} if isinstance(program, Deferred) else program.outputs
         self._outputs = [
@@ -89,6 +90,10 @@ class InferenceSession:
             for y in graph.output
         ]
         self._required = {x.name for x in self._inputs if not x.type.startswith("optional")}
+        tensors = ((x.name, _held(x.type).tensor_type.elem_type) for x in graph.input)
+        self._dtypes = {k: helper.tensor_dtype_to_np_dtype(code) for k, code in tensors if code}
+        self._strings = [y.name for y in self._outputs if y.type == "tensor(string)"]
+        self._map_keys = _map_keys(graph)
         self._metadata = _metadata(proto)
 
     def run(
@@ -109,7 +114,14 @@ class InferenceSession:
         }
         if SEED in self.program.inputs:
             feed.setdefault(SEED, np.array(secrets.randbits(63)))
-        outputs = self.program.run(feed)
+        outputs: dict[str, Any] = self.program.run(feed)
+        for name in self._strings:
+            outputs[name] = outputs[name].astype(object)
+        for name, keys in self._map_keys.items():
+            if not output_names or name in output_names:
+                outputs[name] = [
+                    dict(zip(keys, row, strict=True)) for row in outputs[name].tolist()
+                ]
         try:
             return [outputs[name] for name in output_names or outputs]
         except KeyError as error:
@@ -133,9 +145,9 @@ class InferenceSession:
 
     def _converted(self, name: str, value: Any) -> Any:
         """A list takes the input's type, whatever it holds, and an `OrtValue` gives its array."""
-        if isinstance(value, list) and name in self.program.inputs:
+        if isinstance(value, list) and name in self._dtypes:
             try:
-                return np.array(value, self.program.inputs[name].dtype)
+                return np.array(value, self._dtypes[name])
             except (ValueError, TypeError, OverflowError) as error:
                 raise InputError(f"input {name!r} is not an array: {error}") from None
         return value.numpy() if type(value).__name__ == "OrtValue" else value
@@ -157,13 +169,14 @@ def _target(providers: Sequence[Any]) -> str:
     return "cuda"
 
 
+def _held(kind: TypeProto) -> TypeProto:
+    return kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+
+
 def _described(info: ValueInfoProto) -> NodeArg:
-    declared = (
-        info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
-    )
     shape: list[int | str | None] = [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in declared.tensor_type.shape.dim
+        for dim in _held(info.type).tensor_type.shape.dim
     ]
     return NodeArg(info.name, _type_name(info.type), shape)
 
@@ -193,6 +206,18 @@ def _type_name(kind: TypeProto) -> str:
         case "map_type":
             return f"map({element(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
     return f"tensor({element(kind.tensor_type.elem_type)})"
+
+
+def _map_keys(graph: GraphProto) -> dict[str, list[int | str]]:
+    """The keys of each output that ZipMap makes. A program gives an array, a column a key."""
+    keys: dict[str, list[int | str]] = {}
+    for node in graph.node:
+        if node.op_type == "ZipMap":
+            lists = ([*a.ints, *map(bytes.decode, a.strings)] for a in node.attribute)
+            keys[node.output[0]] = [key for some in lists for key in some]
+        elif node.op_type == "Identity" and node.input[0] in keys:
+            keys[node.output[0]] = keys[node.input[0]]
+    return {y.name: keys[y.name] for y in graph.output if y.name in keys}
 
 
 def _metadata(model: ModelProto) -> ModelMetadata:

@@ -25,6 +25,7 @@ from netkiln.api.program import Program
 from netkiln.driver import targets
 from netkiln.frontends import pytorch
 from netkiln.frontends.onnx.structure import SEED
+from netkiln.interop.fused_layers import unfuse
 from netkiln.ir.errors import InputError, LimitError, ModelError, UnsupportedError
 
 #: After this many builds for other weights, the weights become inputs of the program.
@@ -42,6 +43,7 @@ def backend(
     if target == "cpu":
         own.setdefault("threads", torch.get_num_threads())
     targets.options(target, own)
+    unfuse(module)
     for_inference = partial(_for_inference, partial(compile, target=target, **own), freezing)
     return aot_autograd(
         inference_compiler=for_inference, fw_compiler=_for_training, bw_compiler=_eager

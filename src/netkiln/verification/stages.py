@@ -106,6 +106,9 @@ def _export_rows(module: Any, example: Any, graph: Graph) -> list[Row]:
     if tolerance > precision.FULL_PRECISION or is_quantized(graph) or SEED in graph.inputs:
         return []
     inputs, outputs = pytorch.run(module, example)
+    # The export may have renamed an output. One that is a Python number is in the export alone.
+    names = graph.outputs if len(graph.outputs) == len(outputs) else outputs
+    outputs = dict(zip(names, outputs.values(), strict=True))
     sample = samples.take(graph, dict(zip(graph.inputs, inputs, strict=True)))
     row = expected_values.row(Oracle(graph, [sample], tolerance), [outputs], [{}])
     wrong = row.difference and replace(row.difference, stage="export")
