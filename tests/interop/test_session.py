@@ -7,7 +7,7 @@ import pytest
 
 import netkiln
 from tests.example import MODEL
-from tests.onnx_models import assert_close, normal
+from tests.onnx_models import assert_close, normal, one_operator
 from tests.targets.cuda.conftest import emulation, gpu  # noqa: F401
 
 
@@ -138,8 +138,7 @@ def test_a_classifier_gives_labels_and_dictionaries(labels, element, keys):
             x = ai.onnx.ml.LabelEncoder<keys_strings = ["red"], values_floats = [2.0]>(colour)
             label, scores = ai.onnx.ml.LinearClassifier<classlabels_{labels},
                 coefficients = [1.0, -0.5], intercepts = [0.0, 1.0], post_transform = "SOFTMAX">(x)
-            maps = ai.onnx.ml.ZipMap<classlabels_{keys} = {labels.partition("=")[2]}>(scores)
-            chances = Identity(maps)
+            chances = ai.onnx.ml.ZipMap<classlabels_{keys} = {labels.partition("=")[2]}>(scores)
         }}""")
     pair = both(model, target="reference")
     assert signature(pair[0]) == signature(pair[1])
@@ -162,6 +161,11 @@ def test_sequences_optionals_overrides_and_inputs_of_any_rank():
         {"items": [normal(4)], "maybe": None, "x": normal(3), "w": np.float32([5])},
     ):
         assert_same(*(x.run(None, feed) for x in pair))
+
+
+def test_an_output_of_no_declared_type():
+    pair = both(one_operator("Shape", ["n", 3]).SerializeToString(), target="reference")
+    assert signature(pair[0]) == signature(pair[1])
 
 
 def test_a_random_model_needs_no_seed_and_draws_anew():

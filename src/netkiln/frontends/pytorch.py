@@ -47,7 +47,7 @@ def export(model: Any, example: Any) -> ModelProto:
             f"{type(model).__name__} is a PyTorch module: give its inputs, as in example=(x,)"
         )
     args, kwargs = _arguments(example)
-    if not any(type(x).__module__.startswith("brevitas.") for x in model.modules()):
+    if not any(map(_is_brevitas, model.modules())):
         return convert(_copy(model), args, kwargs=kwargs)
 
     from brevitas.export import export_qonnx
@@ -92,8 +92,10 @@ def run(module: Any, example: Any) -> tuple[list[Array], dict[str, Array]]:
     given, (args, kwargs), own = _arguments(example), _arguments(example), _copy(module)
     with _calling_pytorch(f"{type(module).__name__} fails on the example"):
         result = own(*args, **kwargs)
-    is_quant = lambda x: type(x).__module__.startswith("brevitas.quant_tensor")  # noqa: E731
-    result = pytree.tree_map(lambda y: y.value if is_quant(y) else y, result, is_leaf=is_quant)
+    # Brevitas gives a quantised tensor as a tuple of its value, its scale and more.
+    result = pytree.tree_map(
+        lambda y: y.value if _is_brevitas(y) else y, result, is_leaf=_is_brevitas
+    )
     inputs = [as_array(x) for x in pytree.tree_leaves(given) if torch.is_tensor(x)]
     return inputs, {k: as_array(y) for k, y in _by_name(result).items() if torch.is_tensor(y)}
 
@@ -101,7 +103,7 @@ def run(module: Any, example: Any) -> tuple[list[Array], dict[str, Array]]:
 def as_array(tensor: Any) -> Array:
     """A view of the tensor. Unlike `Tensor.numpy`, this leaves it resizable."""
     if tensor.dtype == torch.bfloat16:
-        return as_array(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        return np.asarray(as_array(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16))
     return np.from_dlpack(tensor.detach().resolve_neg())
 
 
@@ -109,6 +111,10 @@ def as_tensor(array: Array) -> Any:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def _is_brevitas(value: Any) -> bool:
+    return type(value).__module__.startswith("brevitas.")
 
 
 def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -52,12 +52,16 @@ def _encoder_layer(x: Any, width: int, heads: int, *others: Any) -> Any:
     projections, (use_gelu, norm_first, epsilon) = others[:4], others[4:7]
     norms, up, down = (others[7:9], others[9:11]), others[11:13], others[13:15]
     mask, mask_type = others[15:]
-    activation = functional.gelu if use_gelu else functional.relu
-    blocks = (
-        lambda y: _attention(y, y, y, width, heads, *projections, mask, mask_type=mask_type)[0],
-        lambda y: functional.linear(activation(functional.linear(y, *up)), *down),
-    )
-    for block, norm in zip(blocks, norms, strict=True):
+
+    def attend(y: Any) -> Any:
+        arguments: list[Any] = [y, y, y, width, heads, *projections, mask, False, False, mask_type]
+        return _attention(*arguments)[0]
+
+    def feed_forward(y: Any) -> Any:
+        activation = functional.gelu if use_gelu else functional.relu
+        return functional.linear(activation(functional.linear(y, *up)), *down)
+
+    for block, norm in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
             x = x + block(functional.layer_norm(x, (width,), *norm, epsilon))
         else:

@@ -15,15 +15,18 @@ from netkiln.api.compiler import compile
 from netkiln.api.program import Deferred
 from netkiln.frontends.onnx import files
 from netkiln.frontends.onnx.structure import SEED, initialisers
-from netkiln.ir import Shape
+from netkiln.ir import TensorType
 from netkiln.ir.errors import BuildError, DeviceError, InputError, ModelError
 from netkiln.ir.files import as_path
+from netkiln.ir.types import ValueType
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 #: Keywords that steer only ONNX Runtime's own workings.
 _IGNORED = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 #: ONNX Runtime's version of a model that states none.
 _NO_VERSION = 2**63 - 1
+#: Earlier versions of the format had to list every weight among the inputs.
+_FIRST_WITH_OVERRIDES = 4
 
 
 @dataclass(frozen=True)
@@ -79,14 +82,14 @@ class InferenceSession:
         self.program = program = compile(model, target, **options)
 
         graph, stored = proto.graph, initialisers(proto.graph)
-        overridable = program.features.overridable
+        overridable = stored if proto.ir_version >= _FIRST_WITH_OVERRIDES else {}
         inputs = [x for x in graph.input if x.name in program.inputs and x.name not in stored]
         self._inputs = [_described(x) for x in inputs]
         self._overridable = [_described(x) for x in graph.input if x.name in overridable]
         names = {size for x in self._inputs for size in x.shape if isinstance(size, str)}
         inferred = {} if isinstance(program, Deferred) else program.outputs
         self._outputs = [
-            _refined(y, inferred[y.name].shape, names) if y.name in inferred else _described(y)
+            _refined(y, inferred[y.name], names) if y.name in inferred else _described(y)
             for y in graph.output
         ]
         self._required = {x.name for x in self._inputs if not x.type.startswith("optional")}
@@ -181,15 +184,18 @@ def _described(info: ValueInfoProto) -> NodeArg:
     return NodeArg(info.name, _type_name(info.type), shape)
 
 
-def _refined(info: ValueInfoProto, inferred: Shape, names: set[str]) -> NodeArg:
+def _refined(info: ValueInfoProto, inferred: TensorType, names: set[str]) -> NodeArg:
     """An output as declared, with its fixed sizes, and the inputs' `names` where it has none."""
-    declared = _described(info)
+    if not (info.type.WhichOneof("value") or isinstance(inferred, ValueType)):
+        code = helper.np_dtype_to_tensor_dtype(inferred.dtype)
+        info = helper.make_tensor_value_info(info.name, code, None)
+    declared, rank = _described(info), len(inferred.shape)
     if not info.type.HasField("tensor_type"):
         return declared
-    sizes = declared.shape if len(declared.shape) == len(inferred) else [None] * len(inferred)
+    sizes = declared.shape if len(declared.shape) == rank else [None] * rank
     shape = [
         dim if isinstance(dim, int) else size or (str(dim) if str(dim) in names else None)
-        for size, dim in zip(sizes, inferred, strict=True)
+        for size, dim in zip(sizes, inferred.shape, strict=True)
     ]
     return NodeArg(declared.name, declared.type, shape)
 
@@ -208,16 +214,15 @@ def _type_name(kind: TypeProto) -> str:
     return f"tensor({element(kind.tensor_type.elem_type)})"
 
 
-def _map_keys(graph: GraphProto) -> dict[str, list[int | str]]:
+def _map_keys(graph: GraphProto) -> dict[str, list[Any]]:
     """The keys of each output that ZipMap makes. A program gives an array, a column a key."""
-    keys: dict[str, list[int | str]] = {}
-    for node in graph.node:
-        if node.op_type == "ZipMap":
-            lists = ([*a.ints, *map(bytes.decode, a.strings)] for a in node.attribute)
-            keys[node.output[0]] = [key for some in lists for key in some]
-        elif node.op_type == "Identity" and node.input[0] in keys:
-            keys[node.output[0]] = keys[node.input[0]]
-    return {y.name: keys[y.name] for y in graph.output if y.name in keys}
+    outputs = {y.name for y in graph.output}
+    return {
+        node.output[0]: [key for a in node.attribute for key in a.ints]
+        or [key.decode() for a in node.attribute for key in a.strings]
+        for node in graph.node
+        if node.op_type == "ZipMap" and outputs.intersection(node.output)
+    }
 
 
 def _metadata(model: ModelProto) -> ModelMetadata:
