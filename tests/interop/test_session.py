@@ -50,7 +50,7 @@ def assert_same(actual, expected):
     elif isinstance(expected, np.ndarray):
         np.testing.assert_array_equal(actual, expected, strict=True)
     else:
-        assert actual == pytest.approx(expected, rel=1e-4)
+        assert actual == (pytest.approx(expected, rel=1e-4) if type(actual) is float else expected)
 
 
 @pytest.fixture(scope="module")

@@ -138,13 +138,73 @@ def test_mutation_aliasing_and_strides_are_eagers(torch, calls, dynamic):
     assert (len(calls), len(set(calls))) == (2, 1)
 
 
-def test_gradients_are_pytorchs(torch):
-    layer, x = torch.nn.Linear(6, 4), torch.randn(3, 6)
-    fast = compiled(torch, layer)
-    assert not fast(x).requires_grad
-    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
-        ours, theirs = (torch.autograd.grad(f(x).sin().sum(), layer.weight) for f in (fast, layer))
-    assert_close(*ours, *theirs)
+def gradients(torch, function, module, x):
+    """The result, and the gradients of the input and the weights."""
+    torch.manual_seed(1)
+    with torch.enable_grad():
+        y = function(x.requires_grad_())
+        return y.detach(), *torch.autograd.grad(y.sin().sum(), [x, *module.parameters()])
+
+
+def test_a_call_outside_no_grad_is_compiled_and_has_gradients(torch, calls):
+    network = small_resnet(torch).eval()
+    fast = compiled(torch, network)
+    for batch in (2, 3):
+        x = torch.randn(batch, 3, 19, 19)
+        for pair in zip(*(gradients(torch, f, network, x) for f in (fast, network)), strict=True):
+            assert_close(*pair)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("kind", ["BatchNorm1d", "Dropout"])
+def test_training_stays_with_pytorch_and_evaluation_sees_its_effect(torch, calls, kind):
+    layer = torch.nn.BatchNorm1d(4) if kind == "BatchNorm1d" else torch.nn.Dropout()
+    network, x = torch.nn.Sequential(torch.nn.Linear(6, 4, bias=False), layer), torch.randn(9, 6)
+    twin, fast = copy.deepcopy(network), compiled(torch, network, freezing=True)
+    assert_close(fast.eval()(x), twin.eval()(x))
+    with pytest.warns(UserWarning, match="it is training"):
+        ours = gradients(torch, fast.train(), network, x)
+    for pair in zip(ours, gradients(torch, twin.train(), twin, x), strict=True):
+        assert_close(*pair)
+    assert_close(fast.eval()(x), twin.eval()(x))
+    network.train()(x), twin.train()(x)
+    assert_close(fast.eval()(x), twin.eval()(x))
+    assert len(calls) == 3
+
+
+def test_freezing_notices_new_weights_in_inference_mode(torch):
+    with torch.inference_mode():
+        layer, x = torch.nn.Linear(6, 4, bias=False), torch.randn(3, 6)
+        fast = compiled(torch, layer, freezing=True)
+        for _ in range(2):
+            layer.load_state_dict({"weight": torch.randn(4, 6)})
+            assert_close(fast(x), layer(x))
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_each_result_has_memory_of_its_own(torch, target):
+    def function(x):
+        return x.clone(), x * 1, x.exp(), x.exp(), torch.ones(3)
+
+    fast, x = compiled(torch, function, target=target), torch.randn(3)
+    expected = function(x)
+    for _ in range(2):
+        for actual, wanted in zip(fast(x), expected, strict=True):
+            assert_close(actual, wanted)
+            actual.add_(1)
+
+
+def test_padding_that_appears_after_the_first_call(torch, calls):
+    def function(x, padding):
+        mask = torch.ones(5, 5, dtype=torch.bool).tril() & ~padding
+        return torch.nn.functional.scaled_dot_product_attention(
+            x, x[:, :2], x[:, 2:], mask, enable_gqa=True
+        )
+
+    fast, x = compiled(torch, function), torch.randn(1, 4, 5, 3)
+    for count in (0, 2):
+        assert_close(fast(x, torch.arange(5) < count), function(x, torch.arange(5) < count))
+    assert len(calls) == 2
 
 
 def test_bfloat16_under_autocast(torch, calls):

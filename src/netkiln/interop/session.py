@@ -122,9 +122,8 @@ class InferenceSession:
             outputs[name] = outputs[name].astype(object)
         for name, keys in self._map_keys.items():
             if not output_names or name in output_names:
-                outputs[name] = [
-                    dict(zip(keys, row, strict=True)) for row in outputs[name].tolist()
-                ]
+                rows = outputs[name].tolist()
+                outputs[name] = [dict(sorted(zip(keys, row, strict=True))) for row in rows]
         try:
             return [outputs[name] for name in output_names or outputs]
         except KeyError as error:

@@ -1,6 +1,6 @@
 """The backend of `torch.compile(module, backend="netkiln")`.
 
-AOTAutograd gives a graph with no mutation, and keeps all that concerns gradients. Its arithmetic
+AOTAutograd gives a graph with no mutation, and leaves gradients to PyTorch. The graph's arithmetic
 becomes one program. Views of the results stay with PyTorch, so that they alias as they do in eager.
 """
 
@@ -13,9 +13,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from functorch.compile import make_boxed_func
+from functorch.compile import (
+    default_partition,
+    make_boxed_func,
+    min_cut_rematerialization_partition,
+)
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext
 from torch.export import Dim
 from torch.utils._python_dispatch import _disable_current_modes
@@ -32,6 +38,7 @@ from netkiln.ir.errors import InputError, LimitError, ModelError, UnsupportedErr
 _BUILDS_WITH_WEIGHTS = 3
 #: The first results may differ from eager's by this share of the largest: far more than rounding.
 _FLOAT_ERROR, _HALF_ERROR = 1e-2, 1e-1
+_SAVES_ONLY_INPUTS = "netkiln.saves_only_inputs"
 
 
 def backend(
@@ -46,7 +53,10 @@ def backend(
     unfuse(module)
     for_inference = partial(_for_inference, partial(compile, target=target, **own), freezing)
     return aot_autograd(
-        inference_compiler=for_inference, fw_compiler=_for_training, bw_compiler=_eager
+        inference_compiler=for_inference,
+        partition_fn=_partition,
+        fw_compiler=partial(_for_training, for_inference),
+        bw_compiler=_eager,
     )(module, inputs)
 
 
@@ -54,8 +64,35 @@ def _eager(module: Any, inputs: Sequence[Any]) -> Any:
     return make_boxed_func(module.forward)
 
 
-def _for_training(module: Any, inputs: Sequence[Any]) -> Any:
-    _warn("it needs gradients; for inference, call it under torch.no_grad()")
+def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
+    """Where it can, the backward pass computes all that it needs from the inputs again.
+
+    The forward pass is then the same as for inference.
+    """
+    if not _is_repeatable(joint):
+        return default_partition(joint, inputs, **options)
+    with config.patch(activation_memory_budget=0):
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    forward.meta[_SAVES_ONLY_INPUTS] = True
+    return forward, backward
+
+
+def _is_repeatable(module: Any) -> bool:
+    """Whether a second run finds the same inputs, and must give the same results."""
+    operators = {x.target for x in module.graph.nodes if hasattr(x.target, "namespace")}
+    # This has the tag of a random operator, though it takes no dropout.
+    operators.discard(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+    roles = module.graph.output_node().meta.get("desc", ())
+    return not any(isinstance(x, InputMutationAOTOutput) for x in roles) and all(
+        x.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in x.tags
+        for x in operators
+    )
+
+
+def _for_training(for_inference: Callable[..., Any], module: Any, inputs: Sequence[Any]) -> Any:
+    if module.meta.get(_SAVES_ONLY_INPUTS):
+        return for_inference(module, inputs)
+    _warn("it is training; for inference, call eval() and run it under torch.no_grad()")
     return _eager(module, inputs)
 
 
@@ -161,11 +198,17 @@ class _Stamp:
         return _Stamp(weight.untyped_storage(), _stamp(weight))
 
     def matches(self, weight: Any) -> bool:
-        return _stamp(weight) == self.stamp
+        return not weight.is_inference() and _stamp(weight) == self.stamp
 
 
 def _stamp(weight: Any) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+    return weight.data_ptr(), weight._version
+
+
+def _remembered(weight: Any, freezing: bool) -> _Copy | _Stamp:
+    """Nothing counts the changes to an inference tensor, or to batch norm's running statistics."""
+    is_counted = weight.ndim > 1 and not weight.is_inference()
+    return (_Stamp if freezing and is_counted else _Copy).of(weight)
 
 
 @dataclass(frozen=True)
@@ -184,7 +227,7 @@ class _Arithmetic:
         self, module: Any, weights: Sequence[int], build: Callable[..., Program], freezing: bool
     ) -> None:
         self._module, self._weights, self._compile = module, weights, build
-        self._remember = _Stamp.of if freezing else _Copy.of
+        self._remember = partial(_remembered, freezing=freezing)
         (output,) = module.graph.find_nodes(op="output")
         self._orders = [_memory_order(y.meta["val"]) for y in output.args[0]]
         self._model: Any = None

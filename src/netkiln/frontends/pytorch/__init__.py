@@ -27,13 +27,20 @@ try:
     from onnx_ir.passes.common import NameFixPass
     from torch.export.graph_signature import ConstantArgument, OutputKind
     from torch.utils import _pytree as pytree
+
+    from netkiln.frontends.pytorch import corrections
 except ImportError as error:
     raise UnsupportedError(
         f"PyTorch models need the package {error.name}: pip install 'netkiln[torch]'"
     ) from None
 
 #: netkiln folds constants itself, and the exporter's optimiser drops guards such as `x + 1e-9`.
-_EXPORT = {"dynamo": True, "optimize": False, "verbose": False}
+_EXPORT = {
+    "dynamo": True,
+    "optimize": False,
+    "verbose": False,
+    "custom_translation_table": corrections.TABLE,
+}
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
 _ONE_EXPORT_AT_A_TIME = threading.Lock()
 
