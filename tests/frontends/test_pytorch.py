@@ -87,7 +87,10 @@ def test_a_brevitas_network_becomes_integer(torch, name, layer):
     x = torch.randn(200, *shape)
     test_brevitas.calibrated(network, x).train()(x)
     before = condition(network)
-    result, graph = netkiln.verify(network, example=x[:1]), netkiln.read(network, example=x[:1])
+    result, graph = (
+        netkiln.verify(network, example=x[:1]),
+        netkiln.read(network, example={"input": x[:1]}),
+    )
     assert result.ok and result.float_layers == {} and condition(network) == before
     assert test_brevitas.share_equal(graph, network.eval(), x) >= 0.99
     assert layer in sources(netkiln.compile(graph))
@@ -116,6 +119,21 @@ def test_nested_results_constants_and_small_guards(torch):
     mean = x.mean(1)
     expected = {"mean": (mean + 1e-9).log(), "x_1": x, "more_0": x**3, "more_2": mean}
     assert_close(outputs, expected | {"more_3": mean})
+
+
+def test_a_module_that_torch_compile_wraps_is_read_as_it_was_written(torch):
+    inner = torch.compile(torch.nn.Linear(3, 2), backend="netkiln")
+    network, x = torch.compile(torch.nn.Sequential(inner), backend="netkiln"), torch.randn(3)
+    assert netkiln.verify(network, "reference", example=x).ok
+    assert list(netkiln.read(network, example=x).inputs) == ["input"]
+
+
+def test_a_padded_encoder_whose_last_argument_is_a_dictionary(torch):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    module = module_of(torch, lambda self, x, masks: self.encoder(x, **masks))
+    module.encoder = torch.nn.TransformerEncoder(layer, 1)
+    masks = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
+    assert netkiln.verify(module, "reference", example=(torch.randn(2, 5, 8), masks)).ok
 
 
 def test_verify_notices_an_export_that_differs_from_its_module(torch):

@@ -33,6 +33,7 @@ def results(torch, x, y, i, j):  # noqa: F811
         "mean_of_others": j.scatter_reduce(0, places, i, "mean", include_self=False),
         "pool": functional.avg_pool2d(items.abs(), 3, 2, 1, count_include_pad=False),
         "boolean_mask": attend(items, items, items.abs(), x > y),
+        "rank_three": attend(items[0], items[0], items[0].abs(), is_causal=True),
         "float_mask": attend(items, items, items.abs(), torch.where(x > y, 0.5, -torch.inf)),
     }
 

@@ -1,6 +1,7 @@
 """PyTorch modules, exported programs and .pt2 files, turned into ONNX by PyTorch's own exporter."""
 
 import copy
+import inspect
 import logging
 import re
 import threading
@@ -42,7 +43,7 @@ _EXPORT = {
     "custom_translation_table": corrections.TABLE,
 }
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
-_ONE_EXPORT_AT_A_TIME = threading.Lock()
+_ONE_EXPORT_AT_A_TIME = threading.RLock()
 
 
 def export(model: Any, example: Any) -> ModelProto:
@@ -55,14 +56,16 @@ def export(model: Any, example: Any) -> ModelProto:
         )
     args, kwargs = _arguments(example)
     if not any(map(_is_brevitas, model.modules())):
-        return convert(_copy(model), args, kwargs=kwargs)
+        return convert(_copy(model), (*args, kwargs))
 
     from brevitas.export import export_qonnx
 
     _, outputs = run(model, example)
     module = _copy(model)
     with _calling_pytorch(f"Brevitas cannot export {type(model).__name__}"):
-        proto = export_qonnx(module, (*args, kwargs) if kwargs else args, **_EXPORT)
+        call = inspect.signature(module.forward).bind(*args, **kwargs)
+        given = (*call.args, call.kwargs) if call.kwargs else call.args
+        proto = export_qonnx(module, given, **_EXPORT)
     return _named(onnx_ir.from_proto(proto), list(outputs))
 
 
@@ -77,7 +80,7 @@ def load(path: Path) -> ModelProto:
 
 
 def convert(model: Any, args: Sequence[Any] = (), name: str = "", **options: Any) -> ModelProto:
-    """The options are those of `torch.onnx.export`."""
+    """As for `torch.onnx.export`, where a dictionary at the end of `args` holds keywords."""
     name = name or type(model).__name__
     with _calling_pytorch(f"PyTorch cannot export {name}"):
         exported = torch.onnx.export(model, tuple(args), **_EXPORT, **options)
@@ -97,7 +100,8 @@ def convert(model: Any, args: Sequence[Any] = (), name: str = "", **options: Any
 def run(module: Any, example: Any) -> tuple[list[Array], dict[str, Array]]:
     """The inputs of the module's export, and its outputs as PyTorch computes them."""
     given, (args, kwargs), own = _arguments(example), _arguments(example), _copy(module)
-    with _calling_pytorch(f"{type(module).__name__} fails on the example"):
+    failure = f"{type(module).__name__} fails on the example"
+    with _calling_pytorch(failure), _as_written():
         result = own(*args, **kwargs)
     # Brevitas gives a quantised tensor as a tuple of its value, its scale and more.
     result = pytree.tree_map(
@@ -137,6 +141,7 @@ def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def _copy(module: Any) -> Any:
     """Running and exporting change a module, so they get a copy."""
+    module = getattr(module, "_orig_mod", module)  # What `torch.compile` wrapped.
     held = (x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))
     # `deepcopy` refuses tensors that autograd computed, such as the weight under `weight_norm`.
     computed = {id(x): x.detach().clone() for x in held if not x.is_leaf}
@@ -165,6 +170,18 @@ def _calling_pytorch(failure: str) -> Iterator[None]:
             raise ModelError(f"{failure}: {reason}") from error
         finally:
             logging.disable(before)
+
+
+@contextmanager
+def _as_written() -> Iterator[None]:
+    """Nothing is compiled, and `nn.TransformerEncoder` takes no shortcut that zeroes padding."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _by_name(result: Any) -> dict[str, Any]:

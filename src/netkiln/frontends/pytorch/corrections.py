@@ -38,12 +38,23 @@ def _attention(
     if mask is not None and not mask.dtype.is_floating_point():
         mask = op.Where(mask, _number(0, query), _number(-math.inf, query))
         mask.dtype = query.dtype
+    operands = map(_of_rank_four, (query, key, value))
     y = nn.aten_scaled_dot_product_attention(
-        query, key, value, mask, dropout_p, is_causal, scale, enable_gqa
+        *operands, mask, dropout_p, is_causal, scale, enable_gqa
     )
+    if added := 4 - max(len(x.shape) for x in (query, key, value)):
+        y = op.Squeeze(y, list(range(added)))
     if mask is None:
         return y
     return op.Where(op.Equal(op.ReduceMax(mask, [-1]), _number(-math.inf, mask)), _number(0, y), y)
+
+
+def _of_rank_four(x: Any) -> Any:
+    if (added := 4 - len(x.shape)) <= 0:
+        return x
+    y = op.Unsqueeze(x, list(range(added)))
+    y.dtype, y.shape = x.dtype, onnx_ir.Shape([1] * added + list(x.shape))
+    return y
 
 
 def _cpu_attention(
