@@ -102,6 +102,15 @@ KINDS = {
         ),
         [{"t": sign * TABLE["t"]} for sign in (1, -1, 1, -1)],
     ),
+    "a branch that suits only one hit": (
+        parse(
+            "float[7] x, float[7, 3] t, bool test",
+            f"""y = If(test) <else_branch = else () => (float[] b) {{ b = Gather(t, zero) }},
+            then_branch = then () => (float[] a) {{ {HITS} place = Squeeze(places)
+            row = Gather(t, place) first = Gather(t, zero) a = Concat <axis = 0> (row, first) }}>""",
+        ),
+        [TABLE | {"x": hits(1), "test": np.array(test)} for test in (True, False)],
+    ),
     "a branch on the number of hits": (
         parse(
             "float[7] x",

@@ -47,11 +47,13 @@ def if_(
         return (then_branch if test.op.value else else_branch).call([])
     taken: dict[bool, tuple[Block, list[Value]]] = {}
     for truth, branch in ((True, then_branch), (False, else_branch)):
+        guesses = len(context.other_guesses)
         try:
             with context.block() as block:
                 taken[truth] = block, branch.call([])
         except ModelError as error:
-            if not truth and not taken:
+            # A guess within the branch may be at fault, and the importer then tries the other.
+            if (not truth and not taken) or len(context.other_guesses) > guesses:
                 raise
             problem = f"its {'then' if truth else 'else'} branch cannot run ({error})"
         except ValueNeededError as error:
