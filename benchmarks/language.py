@@ -186,7 +186,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2][: os.cpu_count()])
     parser.add_argument("--prompt", type=int, default=1024, help="its length")
-    parser.add_argument("--rounds", type=int, default=3, help="of the prompt; the best counts")
+    parser.add_argument("--rounds", type=int, default=2, help="of the prompt; the best counts")
     parser.add_argument("--no-llama-cpp", action="store_true")
     parser.add_argument("--profile", action="store_true", help="show where a token's time goes")
     parser.add_argument("--build-only", action="store_true", help="only export and compile")

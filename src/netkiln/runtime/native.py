@@ -89,8 +89,8 @@ class NativeRunner:
             raise BuildError(str(error)) from None
         weakref.finalize(self, _ffi.dlclose, self._library).atexit = False
         self._run = self._library.nk_v1_run
-        lows = {size["name"]: size["low"] for size in recipe["sizes"]}
-        self._inputs = {x["name"]: _input_type(x, lows) for x in recipe["inputs"]}
+        sizes = {x["name"]: dims.of(dims.Symbol(x["name"], x["low"])) for x in recipe["sizes"]}
+        self._inputs = {x["name"]: _input_type(x, sizes) for x in recipe["inputs"]}
         # An array of the right type goes in as it is, unless its values need checking.
         self._ready = [
             (name, x.dtype, x == TensorType(x.dtype, x.shape)) for name, x in self._inputs.items()
@@ -254,11 +254,11 @@ class NativeRunner:
         return layout
 
 
-def _input_type(entry: Mapping[str, Any], lows: Mapping[str, int]) -> TensorType:
+def _input_type(entry: Mapping[str, Any], sizes: Mapping[str, Dim]) -> TensorType:
     def dimension(d: int | str | None) -> Dim:
         if d is None:
             return dims.of(dims.Call("max", 0, dims.size("?")))
-        return d if isinstance(d, int) else dims.of(dims.Symbol(d, lows[d]))
+        return d if isinstance(d, int) else sizes[d]
 
     values = Range(*entry["range"]) if entry["range"] else None
     return TensorType(entry["dtype"], tuple(map(dimension, entry["shape"])), values)
