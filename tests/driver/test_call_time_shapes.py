@@ -107,7 +107,7 @@ KINDS = {
             "float[7] x, float[7, 3] t, bool test",
             f"""y = If(test) <else_branch = else () => (float[] b) {{ b = Gather(t, zero) }},
             then_branch = then () => (float[] a) {{ {HITS} place = Squeeze(places)
-            row = Gather(t, place) first = Gather(t, zero) a = Concat <axis = 0> (row, first) }}>""",
+            row = Gather(t, place) top = Gather(t, zero) a = Concat <axis = 0> (row, top) }}>""",
         ),
         [TABLE | {"x": hits(1), "test": np.array(test)} for test in (True, False)],
     ),
