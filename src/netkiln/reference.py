@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from netkiln.ir import Array, Graph, Measure, Node, dims
-from netkiln.ir.arrays import SpillFile
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import check_feed, check_sizes
 from netkiln.ir.sizes import CAPACITY
@@ -43,8 +42,6 @@ def _trace(
     for node in graph.nodes:
         if node not in values:
             values[node] = evaluate(node, [values[x] for x in node.inputs], sizes)
-        if not node.inputs and (file := SpillFile.under(values[node])):
-            file.release()  # The layers before this one are done with their weights.
         yield node, values[node]
         if node in counts:
             counts[node] = int(values[node])

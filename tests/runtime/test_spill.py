@@ -31,6 +31,17 @@ def test_spilled_constants_keep_their_values_strides_and_sharing(monkeypatch):
     assert graph.outputs["0"].op.digest == digest
 
 
+def test_arrays_that_are_spilled_in_turn_keep_their_values(monkeypatch):
+    monkeypatch.setattr(spill, "_LARGE_MODEL", 200_000)
+    sizes = np.random.default_rng(0).integers(1 << 16, 1 << 17, 40)
+    arrays = [np.int8(40 * normal(size, seed=size)) for size in sizes]
+    moved = [*map(spill.Spiller(), arrays)]
+    gc.collect()
+    assert moved[0] is arrays[0] and 2 < len({id(x.base) for x in moved[3:]}) < 9
+    for x, now in zip(arrays, moved, strict=True):
+        np.testing.assert_array_equal(now, x)
+
+
 def test_a_spilled_model_compiles_and_saves(monkeypatch, tmp_path):
     monkeypatch.setattr(spill, "_LARGE_MODEL", 1)
     x, w = build.placeholder("x", np.float32, [1, 301]), normal(301, 200)
@@ -56,12 +67,13 @@ def test_a_spill_file_has_no_name_and_goes_with_its_graph(large, tmp_path):
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
-def test_a_disk_with_no_room_is_named_and_leaves_the_graph_whole(large):
+@pytest.mark.parametrize("move", [spill.spill, lambda _: spill.Spiller()(normal(300, 301))])
+def test_a_disk_with_no_room_is_named_and_leaves_the_graph_whole(large, move):
     graph, before = large(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))
     try:
         with pytest.raises(BuildError, match=r"cache at .*: File too large\. NETKILN_CACHE names"):
-            spill.spill(graph)
+            move(graph)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert not any(cache.root().iterdir())

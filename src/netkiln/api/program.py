@@ -18,7 +18,7 @@ from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.files import as_path
 from netkiln.report import build_page
-from netkiln.runtime import cache, folder, progress
+from netkiln.runtime import cache, folder, progress, spill
 from netkiln.runtime.build import CALLERS_STREAM, Runner
 from netkiln.runtime.containers import output_types
 from netkiln.runtime.features import FeatureRunner
@@ -126,6 +126,7 @@ class Program:
             checks = self._checks if feed is None else vectors.files(self._built, feed)
             kept = verification is None and build_page.PATH in self._built.manifest.files
             page = {} if kept else {build_page.PATH: self._page(checks, verification)}
+            spill.release()
             with cache.scratch() as scratch:
                 folder.publish(place, self._files({**checks, **page}, scratch))
 

@@ -66,9 +66,8 @@ class Job:
         probed = probes.added(self.graph)
         if self.target == "reference" or (probed is self.graph and not is_quantized(self.graph)):
             return probed
-        for _, graph in self.stages():
-            spill.spill(graph)
-        return probes.added(graph)
+        with spill.folding(self.graph):
+            return probes.added(passes.optimize(self.graph))
 
     def dumped(self, path: str | PathLike[str]) -> list[tuple[str, Graph]]:
         """The stages, each written to `path` as soon as it exists."""
@@ -98,7 +97,7 @@ class Job:
         parts = memoize(lambda: partition(last(), self.target, notes.get("float_layers")))
 
         def fill(scratch: Path) -> None:
-            with progress.task(f"Compiling for {self.target}"):
+            with progress.task(f"Compiling for {self.target}"), spill.folding(self.graph):
                 folder.write(scratch, self._files(last(), parts, notes))
 
         machine = f"{toolchain.cores()} cores, {toolchain.machine()}"

@@ -75,7 +75,7 @@ def _weights(product: Node) -> dict[str, Any] | None:
 
 def _zeros(w: Node) -> int | None:
     """Packed weights are not unpacked to be counted."""
-    return int(np.count_nonzero(w.op.value == 0)) if isinstance(w.op, ops.Constant) else None
+    return int(np.count_nonzero(w.op.evaluate() == 0)) if isinstance(w.op, ops.Constant) else None
 
 
 def _width(node: Node) -> str:

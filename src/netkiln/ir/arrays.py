@@ -1,6 +1,7 @@
 """Working on arrays that are too large to copy whole."""
 
 import mmap
+import weakref
 from typing import Any
 
 import ml_dtypes
@@ -12,21 +13,25 @@ from netkiln.ir.types import FLOAT32, Array, DType
 BFLOAT16, FLOAT16 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 #: The elements of a piece.
 PIECE = 1 << 18
+#: The read-only maps of the files that large models' constants are spilled to, by their `id`.
+SPILL_FILES = weakref.WeakValueDictionary[int, mmap.mmap]()
 
 
-class SpillFile(mmap.mmap):
-    """A read-only map of a file that holds constants."""
+def is_spilled(x: Array) -> bool:
+    owner: Any = x
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return id(owner) in SPILL_FILES
 
-    @staticmethod
-    def under(x: Array) -> "SpillFile | None":
-        owner: Any = x
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        return owner if isinstance(owner, SpillFile) else None
 
-    def release(self) -> None:
-        """Gives back the memory of what has been read of it, until that is read again."""
-        self.madvise(mmap.MADV_DONTNEED)
+def release(*next_read: Array) -> None:
+    """Gives back the memory of what has been read of those files, until it is read again.
+
+    It does nothing if the array that is read next lies elsewhere.
+    """
+    for reference in SPILL_FILES.valuerefs() if all(map(is_spilled, next_read)) else ():
+        if (mapped := reference()) is not None:
+            mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def memory_order(x: Array) -> list[int]:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from netkiln.ir.arrays import release
 from netkiln.ir.node import Node, Op
 from netkiln.ir.types import Array, Range, TensorType, is_integer
 
@@ -23,7 +24,10 @@ class Input(Op):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
-    """Holds a read-only view of `value`. Constants with the same bits are equal."""
+    """Holds a read-only view of `value`. Constants with the same bits are equal.
+
+    Whoever turns to a spilled constant is done with the one before, whose memory is given back.
+    """
 
     value: Array
 
@@ -43,21 +47,28 @@ class Constant(Op):
         data = np.ascontiguousarray(self.value.transpose(order)).reshape(-1).view(np.uint8)
         digest = hashlib.sha256(f"{self.value.dtype.name}{self.value.shape}{order}".encode())
         digest.update(data.data)
+        release(self.value)
         return digest.digest()
 
+    @cached_property
+    def _sample(self) -> bytes:
+        """A few elements tell most constants apart, so few are ever read whole."""
+        release(self.value)
+        return self.value.flat[:: self.value.size // 16 + 1].tobytes()
+
     def __hash__(self) -> int:
-        # A few elements tell most constants apart, so few are ever read whole.
-        sample = self.value.flat[:: self.value.size // 16 + 1]
-        return hash((self.value.shape, sample.tobytes()))
+        return hash((self.value.shape, self._sample))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Constant) and self.digest == other.digest)
 
     def infer(self, *inputs: Node) -> TensorType:
+        release(self.value)
         values = Range.of_values(self.value) if is_integer(self.value.dtype) else None
         return TensorType(self.value.dtype, self.value.shape, values)
 
     def evaluate(self, *inputs: Array) -> Array:
+        release(self.value)
         return self.value
 
     def __repr__(self) -> str:

@@ -61,7 +61,7 @@ def _evaluated(node: Node, operands: list[Array]) -> Array:
     added = 0 if isinstance(node.op, Constant) else max(dims.estimate(*node.shape) - given, 0)
     added *= node.dtype.itemsize
     limits.spend("folded_bytes", added, "folding would add at least {} bytes of constants")
-    value = reference.evaluate(node, operands, {})
+    value = spill.folded(reference.evaluate(node, operands, {}))
     if any(np.asarray(x).nbytes >= spill.LARGE_CONSTANT for x in operands):
         spill.release()
     return value

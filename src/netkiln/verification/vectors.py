@@ -31,7 +31,7 @@ from netkiln.ir.errors import BuildError, InputError
 from netkiln.ir.feeds import match_shapes
 from netkiln.ir.types import is_float
 from netkiln.passes.split_products import split_products
-from netkiln.runtime import probes
+from netkiln.runtime import probes, spill
 from netkiln.verification import samples, ties, tolerances
 from netkiln.verification.conditioning import Conditioning
 from netkiln.verification.results import Row, Tensors, compared
@@ -89,6 +89,7 @@ def files(built: Executable, feed: Mapping[str, Any] | None) -> dict[str, bytes]
     except InputError:
         if not taken:
             raise
+    spill.release()
     judged: Iterable[_Judged] = _with_margins(graph, taken, built.precision)
     if len(taken) <= _FEW_SAMPLES and not ties.decisions(graph) and _is_accurate(built, taken):
         judged = (_Judged(sample, {}) for sample in taken)

@@ -1,6 +1,6 @@
 """ONNX files, and the tensors in or beside them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from netkiln.frontends.onnx import large_tensors
 from netkiln.ir import Array, DType, TensorType, limits
 from netkiln.ir.errors import ModelError, UnsupportedError
 from netkiln.ir.types import BOOL, is_float, is_integer
+from netkiln.runtime.spill import Spiller
 
 
 def load(path: Path) -> ModelProto:
@@ -52,15 +53,17 @@ class TensorReader:
     """Reads the tensors of the model at `path`, or of one in memory."""
 
     path: Path | None
+    _spilled: Spiller = field(default_factory=Spiller)
 
     def __call__(self, tensor: TensorProto | SparseTensorProto) -> Array:
         stored = tensor if isinstance(tensor, TensorProto) else tensor.values
         declared = TensorType(element_type(stored.data_type), tuple(tensor.dims))
         limits.check_tensor(repr(stored.name), declared)
         try:
-            return self._dense(tensor) if isinstance(tensor, TensorProto) else self._sparse(tensor)
+            array = self._dense(tensor) if isinstance(tensor, TensorProto) else self._sparse(tensor)
         except (ValueError, TypeError, IndexError) as error:
             raise ModelError(f"the data of tensor {stored.name!r} is damaged: {error}") from None
+        return self._spilled(array)
 
     def with_strings(self, tensor: TensorProto | SparseTensorProto) -> Array:
         """Strings come as objects."""

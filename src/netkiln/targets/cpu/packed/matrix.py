@@ -8,7 +8,7 @@ from math import gcd
 import numpy as np
 
 from netkiln.ir import Array, DType, Node, Range, base_of, dims
-from netkiln.ir.arrays import BFLOAT16, FLOAT16, PIECE, exact_type, pieces
+from netkiln.ir.arrays import BFLOAT16, FLOAT16, PIECE, exact_type, pieces, release
 from netkiln.ir.dims import ceil_div
 from netkiln.ir.types import FLOAT32, is_half, is_integer
 from netkiln.ops import BlockDequantize, Constant, Reshape, Transpose, build
@@ -94,6 +94,7 @@ class Matrix:
             first, end = panel * packing.columns, min((panel + step) * packing.columns, count)
             own = (self._of_blocks(head, first, end) for head in heads)
             packing.fill(result[:, panel : panel + step], *own, self._bytes(first, end))
+        release()
         if self.palettes is None:
             return packing, [build.constant(result)]
         (groups, entries), width = self.palettes.shape, result.shape[1] * packing.columns
