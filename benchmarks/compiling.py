@@ -24,7 +24,7 @@ built = compiler.compile(sys.argv[1], threads=1)
 note()
 built.save(sys.argv[2])
 note()
-assert program.verify_build(built).ok
+assert (found := program.verify_build(built)).ok, found
 print(built.report["weight_bytes"])
 """
 

@@ -75,14 +75,15 @@ class Conditioning:
         has_steps = not all(is_float(y.dtype) for y in exact.values())
         for run, (seed, sign) in enumerate(_RUNS if self._is_noisy else ()):
             self._random, self._sign = np.random.default_rng(seed), sign
+            spill.release()
             with suppress(InputError):  # Noise may push an index or a size out of range.
                 for name, y in reference.run(self._graph, feed).items():
                     if name in exact and y.shape == exact[name].shape:
                         _widen(spreads[name], y, exact[name])
-            spill.release()
             within = (spreads[k] <= tolerances.allowance(y, tolerance) for k, y in exact.items())
             if tolerance and run == has_steps and all(map(np.all, within)):
                 return {name: np.zeros(y.shape) for name, y in exact.items()}
+        spill.release()
         return {name: _margin(spreads[name], y) for name, y in exact.items()}
 
     def _with_int8_noise(self, graph: Graph) -> Graph:
@@ -124,6 +125,11 @@ class Conditioning:
             node = node.with_inputs(noise(x) if is_float(x.dtype) else x for x in node.inputs)
         return _Noise(self, _amplitude(node.dtype, _ELEMENT_NOISE))(node)
 
+    @property
+    def is_opposite(self) -> bool:
+        """Whether this run's noise is the opposite of the first's."""
+        return self._sign < 0
+
     def draw(self, shape: tuple[int, ...]) -> Array:
         """This run's next random numbers, from -1 to 1."""
         count = min(prod(shape), _NOISE_PERIOD)
@@ -156,7 +162,10 @@ class _Noise(Op):
 @dataclass(frozen=True)
 class _Int8Product(Op):
     """A row's noise goes with the largest value of each run, as a rounding to int8 does. Beside
-    that, the errors of float32 sums are nothing."""
+    that, the errors of float32 sums are nothing.
+
+    One run truly rounds. Beside an outlier that clears all the small values, as no noise does.
+    """
 
     source: Conditioning
 
@@ -167,7 +176,10 @@ class _Int8Product(Op):
         x, w = inputs
         largest = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[-1], INT8_RUN), -1)
         steps = (largest / 127).repeat(INT8_RUN, -1)[..., : x.shape[-1]] * (x != 0)
-        noisy = (x + _INT8_NOISE * steps * self.source.draw(x.shape)).astype(x.dtype)
+        if self.source.is_opposite:
+            noisy = np.rint(x / steps) * steps
+        else:
+            noisy = (x + _INT8_NOISE * steps * self.source.draw(x.shape)).astype(x.dtype)
         return matmul(np.where(np.isfinite(noisy), noisy, x), w)
 
 

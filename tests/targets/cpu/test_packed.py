@@ -17,6 +17,7 @@ from netkiln.ops import MatMul, build
 from netkiln.ops.quantized import unscaled
 from netkiln.passes import split_products
 from netkiln.targets.cpu.isa import INSTRUCTION_SETS, runnable
+from netkiln.verification import conditioning
 from tests.onnx_models import (
     assert_close,
     make_model,
@@ -163,6 +164,16 @@ def test_int8_rows_are_as_near_as_onnxruntimes_and_verify():
     ours, theirs = netkiln.compile(model)(x), run_onnxruntime(model, {"x": x})["y"]
     assert 0 < np.std(ours - x @ w) <= 1.1 * np.std(theirs - x @ w)
     assert netkiln.verify(model, feed={"x": x}).ok
+
+
+def test_the_margins_allow_for_small_values_that_an_outlier_clears():
+    """Rounding takes each of them down, so that their errors add up where noise would cancel."""
+    model, _ = n_bits(2048, 4, level=4, rows=1)
+    weights, scales = model.graph.initializer
+    weights.raw_data, scales.raw_data = b"\xff" * 4096, np.ones(256, np.float32).tobytes()
+    x = np.float32(np.tile([127, -127, *[0.49] * 30], (1, 64)))
+    (margin,) = conditioning.margins(netkiln.read(model), {"x": x}, "int8").values()
+    assert (margin >= 7 * x.sum()).all()
 
 
 @pytest.mark.slow
