@@ -62,7 +62,11 @@ class Cases:
 
 def images(cases):
     rng, image = cases.rng, (2, 3, range(9, 20), range(66, 90))
-    for op_type, stride in (("MaxPool", 1), ("MaxPool", 2), ("AveragePool", rng.randint(1, 3))):
+    for op_type, stride in (
+        ("MaxPool", 1),
+        ("MaxPool", rng.randint(2, 5)),
+        ("AveragePool", rng.randint(1, 5)),
+    ):
         size = [rng.randint(2, 4) for _ in range(2)]
         cases.add(
             op_type,

@@ -158,7 +158,9 @@ class _DenseDriver(Driver):
         is_large = dims.estimate(frame.anchor.type.nbytes) > machine.isa.cache // 2
         self.fetches_results = is_large and band == 0
         is_shallow = dims.at_most(problem.depth, _SHALLOW)
-        self.keeps_sums = is_shallow and dims.estimate(self.rows) >= _MANY_ROWS
+        # gcc copies sums that no arithmetic follows as integers, and spills one for that.
+        has_arithmetic = len(frame.kernel.members) > 1 + len(frame.kernel.spine)
+        self.keeps_sums = is_shallow and has_arithmetic and dims.estimate(self.rows) >= _MANY_ROWS
         self.counts, self.steps = self._terms(x)
         self.level, self.length = self._cut(self._most_terms(w.dtype.itemsize))
         whole = self.counts[self.level]

@@ -28,8 +28,9 @@ def lower(graph: Graph, machine: Machine) -> Graph:
     def rule(node: Node, shared: Shared) -> Node | None:
         match node:
             case Node(Pool("add" | "max") as op, [Node(Transpose((0, 2, 3, 1)), [x]) as moved]):
-                wide = dims.estimate(node.shape[2]) >= 2 * machine.lanes and 0 not in x.shape
-                small = max(op.window.size) <= _MAX_TAPS and op.window.strides[1] <= 3
+                width = max(dims.estimate(node.shape[2]), dims.estimate(x.shape[3]) // 2)
+                wide = width >= 2 * machine.lanes and 0 not in x.shape
+                small = max(op.window.size) <= _MAX_TAPS
                 if node.dtype == FLOAT32 and wide and small and not shared(moved):
                     result = build.move_axis(node, -1, 1).type
                     return build.move_axis(PlanarPool(result, op)(x), 1, -1)
