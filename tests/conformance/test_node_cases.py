@@ -23,7 +23,7 @@ def one_of_each_operator():
 
 def test_the_refusals_are_refused_and_leave_enough_to_pass():
     assert surprises(sorted(REFUSED), "reference") == {}
-    assert len(node_cases()) - len(REFUSED) >= 2162
+    assert len(node_cases()) - len(REFUSED) >= 2173
 
 
 def test_each_operator_passes_a_case_on_the_reference():
