@@ -85,7 +85,7 @@ def test_javascript_calls_a_model_and_explains_mistakes(tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_of_kernel_passes_its_check(name, tmp_path):
     folder = saved(MODELS[name](), tmp_path / "build", isa="wasm", name="net")
-    assert "largest error" in make(folder, "all", "check")
+    assert "largest error" in make(folder, "all", "check", WARNINGS)
     assert called(folder / "net.mjs", []) == []
 
 

@@ -24,6 +24,8 @@
 #define NK_UNROLLED _Pragma("GCC unroll 64")
 #pragma GCC diagnostic ignored "-Wpsabi"
 #endif
+/* A model may compare a tensor with itself. */
+#pragma GCC diagnostic ignored "-Wtautological-compare"
 
 /* Keeps the compiler from folding a pointer's arithmetic into the slower forms of address. */
 #define NK_OPAQUE(pointer) __asm__("" : "+r"(pointer))
