@@ -96,6 +96,12 @@ def _sign(x: Any) -> Any:
     )
 
 
+def _heaviside(x: Any, at_zero: Any) -> Any:
+    """NaN gives 0."""
+    zero = _number(0, x)
+    return op.Where(op.Equal(x, zero), at_zero, op.CastLike(x > zero, x))
+
+
 def _atan2(y: Any, x: Any) -> Any:
     """The exporter has the wrong sign on the negative axis, and turns NaN into 0."""
     rise, run = op.Abs(y), op.Abs(x)
@@ -135,7 +141,11 @@ def _logit(x: Any, eps: float | None = None) -> Any:
 def _scatter_reduce(
     x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True
 ) -> Any:
-    """The exporter takes a mean to be the last value."""
+    """The exporter takes a mean to be the last value, and starts a maximum at a finite one."""
+    if reduce in ("amax", "amin") and not include_self and len(x.shape):
+        start = op.ScatterElements(x, index, source, axis=dim)  # Any of the values will do.
+        start.dtype, start.shape = x.dtype, x.shape
+        return core.aten_scatter_reduce(start, dim, index, source, reduce)
     if reduce != "mean":
         return core.aten_scatter_reduce(x, dim, index, source, reduce, include_self)
     ones = [op.Expand(_number(1, x), op.Shape(like)) for like in (x, source)]
@@ -168,6 +178,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     _aten.div.Tensor_mode: _divide,
     _aten.expm1.default: _expm1,
     _aten.floor_divide.default: _divide,
+    _aten.heaviside.default: _heaviside,
     _aten.log1p.default: _log1p,
     _aten.log_sigmoid.default: _log_sigmoid,
     _aten.logaddexp.default: _log_add_exp,
