@@ -21,7 +21,7 @@ def test_concurrent_callers_have_every_index_visited_once(tmp_path, threads, fla
     x = build.placeholder("x", np.float32, [3])
     graph = Graph({"x": x}, {"y": x})
     files, _ = export(
-        graph, {"plan.c": ""}, b"", isa=GENERIC, threads=threads, statuses=[], kernels=0
+        graph, {GENERIC: {"plan.c": ""}}, b"", threads=threads, statuses=[], kernels=0
     )
     for name, text in files.items():
         if name.endswith((".c", ".h")) and "/" not in name:
