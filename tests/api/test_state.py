@@ -86,10 +86,41 @@ def test_a_failed_call_leaves_the_state_whole(kind, target):
     follow(program, state, calls[1:])
 
 
-def test_a_state_with_no_capacity_keeps_growing_without_reading_the_model_again(monkeypatch):
+def test_a_state_with_no_capacity_keeps_growing():
     program = compiled(GQA)
-    monkeypatch.delattr("netkiln.driver.variants._Variant")
     follow(program, program.make_state(), conversation(GQA, [255, 1, 1, 300, 1]))
+
+
+def test_a_state_does_not_write_into_the_read_only_memory_that_it_was_loaded_from():
+    program, calls, buffers = compiled(GQA), conversation(GQA, [5, 1]), []
+    follow(program, state := program.make_state(8), calls[:1])
+    pickled = pickle.dumps(state, 5, buffer_callback=buffers.append)
+    lent = [x.raw().tobytes() for x in buffers]
+    follow(program, pickle.loads(pickled, buffers=lent), calls[1:])
+    assert lent == [x.raw().tobytes() for x in buffers]
+
+
+GROWTHS = {
+    "in front": [node("Concat", ["x", "past"], ["present"], axis=0)],
+    "after a step": [
+        node("Neg", ["past"], ["old"]),
+        node("Concat", ["old", "x"], ["present"], axis=0),
+    ],
+    "after a window": [
+        node("Slice", ["past", "start", "end"], ["old"]),
+        node("Concat", ["old", "x"], ["present"], axis=0),
+    ],
+}
+
+
+@pytest.mark.parametrize("target", ["reference", pytest.param("cpu", marks=slow)])
+@pytest.mark.parametrize("growth", GROWTHS)
+def test_an_axis_grows_however_the_model_adds_to_it(growth, target):
+    nodes, limits = [*GROWTHS[growth], node("Abs", ["present"], ["y"])], {"start": [-3], "end": [9]}
+    model = make_model(nodes, {"x": ["n", 2], "past": ["t", 2]}, ["y", "present"], limits)
+    program, feeds = netkiln.compile(model, target, state="auto"), [{"x": normal(2, 2)}] * 4
+    expected = fed_back(model, feeds, {"past": normal(0, 2)}, {"past": "present"})
+    follow(program, program.make_state(), zip(feeds, expected, strict=True))
 
 
 @slow

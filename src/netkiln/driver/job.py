@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, replace, replace
 from functools import cache as memoize
 from os import PathLike
 from pathlib import Path
@@ -24,6 +24,7 @@ from netkiln.ir.files import as_path, atomic_write, make_folder
 from netkiln.ir.types import is_integer
 from netkiln.ops import TopK
 from netkiln.passes.pre_post_processing import PrePostProcessing
+from netkiln.passes.state import overlooked_growth
 from netkiln.passes.streamline import float_layers, is_quantized
 from netkiln.runtime import cache, folder, probes, progress, spill, toolchain
 from netkiln.runtime.build import Build
@@ -47,7 +48,10 @@ class Job:
         processing, own = PrePostProcessing.split(options)
         limits = own.pop("limits", None)
         checked = targets.options(target, own)
-        graph = processing.applied(frontends.read_pinned(model, pins, limits))
+        graph = frontends.read_pinned(model, pins, limits)
+        if processing.state is not None and (growing := overlooked_growth(graph, processing.state)):
+            graph = frontends.read_pinned(model, replace(pins, growing=growing), limits)
+        graph = processing.applied(graph)
         if target in targets.HARDWARE:
             graph = with_fixed_sizes(graph, target)
         return Job(graph, target, checked)

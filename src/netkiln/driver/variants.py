@@ -25,7 +25,7 @@ from netkiln.frontends.static import ValueNeededError
 from netkiln.ir import Array, DType, Graph, TensorType, feeds
 from netkiln.ir.conditions import MEASURED
 from netkiln.ir.errors import InputError, ModelError, SizeError, UnsupportedError
-from netkiln.ir.features import STATE_IS_FULL, Features
+from netkiln.ir.features import Features
 from netkiln.ir.types import ValueType
 from netkiln.runtime.build import Runner
 from netkiln.runtime.containers import item_name, sequence_name
@@ -306,8 +306,6 @@ class Variants:
         try:
             return self._usual.run(feed)
         except SizeError as refusal:
-            if STATE_IS_FULL in str(refusal):  # No other build has more room.
-                raise
             return self._search.attempt(feed, self._run, refusal)
 
     def run_many(self, feed: Mapping[str, Any]) -> dict[str, Array]:

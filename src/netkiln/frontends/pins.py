@@ -26,7 +26,7 @@ class Pins:
     """Inputs' shapes, inputs that become constants, and single sizes, open or measured.
 
     `ranks` are those of inputs whose sizes stay open. If `untied`, axes that have one name in the
-    model need not have one size. If `unrolled`, so is every loop.
+    model need not have one size. If `unrolled`, so is every loop. The `growing` sizes may be 0.
     """
 
     shapes: Shapes = field(default_factory=dict)
@@ -35,6 +35,7 @@ class Pins:
     ranks: Sequence[tuple[str, int]] = ()
     untied: bool = False
     unrolled: bool = False
+    growing: Sequence[str] = ()
 
     @staticmethod
     def of(shapes: Shapes | None, values: Mapping[str, Any] | None) -> "Pins":
@@ -88,7 +89,8 @@ def pinned_values(
     arrays = {name: convert(name, x, inputs[name]).copy() for name, x in pins.values.items()}
     free = {name: x for name, x in inputs.items() if name not in arrays}
     shapes = check_shapes(inputs, pins.shapes) | {name: x.shape for name, x in arrays.items()}
-    sizes = match_shapes(_allowing_empty(inputs), shapes) | dict(pins.sizes)
+    sizes = {name: dims.of(dims.Symbol(name, 0)) for name in pins.growing}
+    sizes |= match_shapes(_allowing_empty(inputs), shapes) | dict(pins.sizes)
     placeholders = {
         name: build.placeholder(name, x.dtype, [dims.substitute(dim, sizes) for dim in x.shape])
         for name, x in free.items()

@@ -44,6 +44,16 @@ def with_state(graph: Graph, option: Any) -> Graph:
     return _Rewrite(_with_known_sizes(graph, pairs), pairs).graph()
 
 
+def overlooked_growth(graph: Graph, option: Any) -> list[str]:
+    """The sizes of the state that a call adds to, but that the importer took to be at least 1."""
+    pairs = {} if graph.features.state else _pairs(graph, option)
+    given = {dim for name, x in graph.inputs.items() if name not in pairs for dim in x.shape}
+    shapes = ((graph.inputs[x].shape, graph.outputs[y].shape) for x, y in pairs.items())
+    sizes = (both for some in shapes for both in zip(*some, strict=True))
+    changes = ((dims.as_symbol(a), b) for a, b in sizes if a != b and a not in given)
+    return sorted({x.name for x, after in changes if x and x.low and x in dims.symbols(after)})
+
+
 def _pairs(graph: Graph, option: Any) -> dict[str, str]:
     inputs, outputs = (", ".join(map(repr, side)) for side in (graph.inputs, graph.outputs))
     has = f"{graph.name} has the inputs {inputs} and the outputs {outputs}"

@@ -50,6 +50,11 @@ class State:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tensors": {k: np.array(x) for k, x in self._tensors.items()}}
 
+    def __setstate__(self, fields: Mapping[str, Any]) -> None:
+        """A loader may lend read-only memory, as joblib does, and calls write in place."""
+        tensors = {k: np.require(x, requirements="WE") for k, x in fields["_tensors"].items()}
+        vars(self).update(fields, _tensors=tensors)
+
     def __repr__(self) -> str:
         return f"<State of length {self.length} and capacity {self.capacity}>"
 

@@ -1,5 +1,6 @@
 """The attention kernel, from each way that a model may spell attention."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -174,16 +175,21 @@ def test_heads_that_a_model_repeats_are_not_copied():
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.slow) for x in isa.runnable()])
-def test_float16_keys_and_values_are_read_where_they_lie(name):
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_keys_and_values_are_read_where_they_lie(dtype, name):
     """The keys are dense, and the values' heads are interleaved."""
     nodes = [node("Cast", [x], [f"wide_{x}"], to=1) for x in ("k", "by_head")]
     nodes.insert(0, node("Transpose", ["v"], ["by_head"], perm=[0, 2, 1, 3]))
     nodes.append(node("Attention", ["q", "wide_k", "wide_by_head"], ["y"]))
-    inputs = {"q": (1, 4, "t", 16), "k": (np.float16, (1, 2, "n", 16))}
-    model = make_model(nodes, inputs | {"v": (np.float16, (1, "n", 2, 48))}, ["y"], opset=23)
-    program = netkiln.compile(model, isa=name)
+
+    def model(kind):
+        inputs = {"q": (1, 4, "t", 16), "k": (kind, (1, 2, "n", 16)), "v": (kind, (1, "n", 2, 48))}
+        return make_model(nodes, inputs, opset=23)
+
+    program = netkiln.compile(model(dtype), isa=name)
     assert [layer["kind"] for layer in program.report["layers"]] == ["attention"]
     for tokens, keys in [(1, 1), (1, 77), (3, 128), (50, 301)]:
-        feed = {"q": normal(1, 4, tokens, 16), "k": normal(1, 2, keys, 16).astype(np.float16)}
-        feed["v"] = normal(1, keys, 2, 48).astype(np.float16)
-        assert_close(program.run(feed), run_onnxruntime(model, feed))
+        feed = {"q": normal(1, 4, tokens, 16), "k": normal(1, 2, keys, 16).astype(dtype)}
+        feed["v"] = normal(1, keys, 2, 48).astype(dtype)
+        wide = {key: x.astype(np.float32) for key, x in feed.items()}
+        assert_close(program.run(feed), run_onnxruntime(model(np.float32), wide))

@@ -14,9 +14,8 @@ from netkiln.codegen.indices import Index
 from netkiln.codegen.nest import Loop, loops_over
 from netkiln.codegen.scalar import Block, Frame
 from netkiln.ir import Array, Dim, Node, dims
-from netkiln.ir.arrays import FLOAT16
 from netkiln.ir.dims import ceil_div
-from netkiln.ir.types import BOOL, FLOAT32
+from netkiln.ir.types import BOOL, FLOAT32, is_half
 from netkiln.ops import Attention, Cast, Composite, build
 from netkiln.targets.cpu.gemm.problem import evened
 from netkiln.targets.cpu.kernel import Code, CpuOp
@@ -61,8 +60,8 @@ def lower(node: Node, machine: Machine) -> Node | None:
 
 
 def _stored(x: Node) -> Node:
-    """The kernel widens float16 a block at a time, so that a cache of it is never copied."""
-    is_widened = isinstance(x.op, Cast | HalfCast) and x.inputs[0].dtype == FLOAT16
+    """The kernel widens 16-bit floats a block at a time, so that a cache is never copied."""
+    is_widened = isinstance(x.op, Cast | HalfCast) and is_half(x.inputs[0].dtype)
     return x.inputs[0] if is_widened else x
 
 
@@ -151,7 +150,7 @@ class _AttentionWriter(KernelWriter):
             sizes["key_panels"] = self.most_keys * self.depth
             sizes["value_panels"] = self.most_keys * self.width
         for name, x in (("keys", self.k), ("values", self.v)):
-            if x.dtype == FLOAT16:
+            if is_half(x.dtype):
                 sizes[name] = self.most_keys * dims.estimate(x.shape[-1])
         for name, size in sizes.items():
             self.declare("float *const", name, f"(float *)scratch + {end}")
@@ -213,8 +212,8 @@ class _AttentionWriter(KernelWriter):
         self.declare(f"const {c.storage(x.dtype)} *const", first, address)
         sizes = {"bytes": unit * x.shape[-1], "pitch": unit * self.pitch(x)}
         tokens = self.struct("nk_tokens", first=first, **sizes)
-        if x.dtype == FLOAT16:
-            self.do("nk_widen_tokens", tokens, "held", name)
+        if is_half(x.dtype):
+            self.do("nk_widen_tokens", tokens, "held", f"nk_cast_from_{x.dtype.name}", name)
         return tokens
 
     def sweep(self, in_place: bool) -> None:

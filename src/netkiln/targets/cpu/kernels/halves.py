@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from netkiln.codegen.scalar import Frame
 from netkiln.ir import Array, Node, dims
 from netkiln.ir.dims import ceil_div
+from netkiln.ir.types import is_half
 from netkiln.ops import Cast
 from netkiln.targets.cpu.kernel import Code, CpuOp
 from netkiln.targets.cpu.machine import Machine
@@ -37,10 +38,6 @@ class HalfCast(CpuOp):
         source, target = frame.pointer(frame.places[x]), frame.pointer(frame.kernel.place)
         out.let("first", f"begin * {_RUN}")
         out.let("count", f"nk_dim_min(end * {_RUN}, ", size, ") - first")
-        out.do(
-            f"nk_cast_to_{self.result.dtype.name}",
-            f"{source} + first",
-            "count",
-            f"{target} + first",
-        )
+        way = "from" if is_half(x.dtype) else "to"
+        out.do(f"nk_cast_{way}_float16", f"{source} + first", "count", f"{target} + first")
         return out.code("cast", ceil_div(size, _RUN), size // machine.lanes, "kernels/halves.h")

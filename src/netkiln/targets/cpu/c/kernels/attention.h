@@ -132,10 +132,12 @@ typedef struct {
   int64_t bytes, pitch;
 } nk_tokens;
 
-NK_INLINE void nk_widen_tokens(nk_tokens from, int64_t count, float *restrict to) {
+NK_INLINE void nk_widen_tokens(nk_tokens from, int64_t count,
+                               void (*cast)(const uint16_t *, int64_t, float *),
+                               float *restrict to) {
   const int64_t size = from.bytes / 2, run = from.pitch == from.bytes ? count : 1;
   for (int64_t j = 0; j < count; j += run)
-    nk_cast_to_float32((const uint16_t *)from.first + j * from.pitch / 2, run * size, to + j * size);
+    cast((const uint16_t *)from.first + j * from.pitch / 2, run * size, to + j * size);
 }
 
 /* Fetches one of `steps` shares of the next block's first and third quarters, or if `is_late` of
