@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import netkiln
-from netkiln.ir.errors import InputError, OptionError
+from netkiln.ir.errors import InputError, OptionError, UnsupportedError
 from tests.onnx_models import assert_close, make_model, node, normal
 from tests.stateful_models import CACHES, decoder, empty_caches, fed_back, recurrent, turns
 
@@ -357,6 +357,11 @@ def test_top_k_and_divide_leave_the_state_alone():
 def test_a_wrong_option_is_explained(model, state, message):
     with pytest.raises(OptionError, match=message):
         netkiln.compile(model, "reference", state=state)
+
+
+def test_hardware_refuses_a_state_that_grows():
+    with pytest.raises(UnsupportedError, match="needs fixed sizes, but the state of model grows"):
+        netkiln.compile(recurrent(), "accel", state="auto")
 
 
 def test_a_missing_or_foreign_state_is_refused():

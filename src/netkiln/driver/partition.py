@@ -57,6 +57,11 @@ class Partition:
 
 def with_fixed_sizes(graph: Graph, target: str) -> Graph:
     """The graph with an open batch size taken as 1. Hardware can leave no other size open."""
+    if any(pair.kind == "length" for pair in graph.features.state):
+        raise UnsupportedError(
+            f"the {target} target needs fixed sizes, but the state of {graph.name} grows. "
+            "Export the model with a state of fixed size, or use cpu."
+        )
     for name, x in graph.inputs.items():
         if not dims.is_static(x.shape[1:]):
             raise UnsupportedError(

@@ -97,8 +97,8 @@ def _averaged(node: Node) -> tuple[Node, tuple[int, ...]] | None:
 
 
 def attention(node: Node, shared: Shared) -> Node | None:
-    """A product, a scale, masks, a softmax and a product. It is for a target with a kernel for
-    that, so it is not among `RULES`."""
+    """A product, a scale, a soft cap, masks, a softmax and a product. It is for a target with a
+    kernel for that, so it is not among `RULES`."""
     if not isinstance(node.op, MatMul) or node.rank < 3 or shared(node.inputs[0]):
         return None
     weights, values = node.inputs
@@ -134,13 +134,15 @@ def _scores(node: Node, shared: Shared, masks: int) -> tuple[Attention, tuple[No
     """What gives `node` as its scores, with up to that many `masks`. The keys are transposed."""
     if shared(node):
         return None
-    match node:
-        case Node(MatMul(), operands):
-            return Attention(scale=1.0), operands
-        case Node(Map("mul" | "div" as function), [Node(MatMul()) as sums, Node(Constant(by))]):
-            if by.size == 1 and 1 / _MAX_DIVISOR < abs(number := float(by.flat[0])) < _MAX_DIVISOR:
-                op = Attention(scale=number if function == "mul" else 1 / number)
-                return None if shared(sums) else (op, sums.inputs)
+    match _factored(node, shared):
+        case Node(MatMul(), operands), scale:
+            return Attention(scale), operands
+        case Node(Map("tanh"), [ratio]), cap if cap >= 1 and not shared(ratio):
+            scaled, outer = _factored(ratio, shared)
+            sums, inner = _factored(scaled, shared)
+            scale = inner * outer * cap
+            if isinstance(sums.op, MatMul) and 1 / _MAX_DIVISOR < abs(scale) < _MAX_DIVISOR:
+                return Attention(scale, cap), sums.inputs
     for x, mask, fill in _maskings(node) if masks else ():
         if x.shape == node.shape and (found := _scores(x, shared, masks - 1)):
             op, operands = found
@@ -149,6 +151,15 @@ def _scores(node: Node, shared: Shared, masks: int) -> tuple[Attention, tuple[No
             if fill == op.fill or all(earlier.dtype != BOOL for earlier in operands):
                 return replace(op, fill=fill), (*operands, mask)
     return None
+
+
+def _factored(node: Node, shared: Shared) -> tuple[Node, float]:
+    """`node` as a number times what nothing else reads, or else as itself times 1."""
+    match node:
+        case Node(Map("mul" | "div" as function), [x, Node(Constant(by))]) if by.size == 1:
+            if 1 / _MAX_DIVISOR < abs(number := float(by.flat[0])) < _MAX_DIVISOR and not shared(x):
+                return x, number if function == "mul" else 1 / number
+    return node, 1.0
 
 
 def _maskings(node: Node) -> list[tuple[Node, Node, float | None]]:

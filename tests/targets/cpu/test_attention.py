@@ -1,5 +1,7 @@
 """The attention kernel, from each way that a model may spell attention."""
 
+import subprocess
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import netkiln
 from netkiln.targets.cpu import isa
 from tests.onnx_models import assert_close, make_model, node, normal, run_onnxruntime, side_by_side
+from tests.targets.cpu.toolchains import ARM
 
 LEAST = np.finfo(np.float32).min
 
@@ -142,6 +145,27 @@ def test_a_masked_key_with_a_large_enough_score_still_counts():
     feed["k"][0, 0, 140] = 100
     model = spelled(feed, [("Add", ["", "bias"])])
     assert_close(netkiln.compile(model).run(feed), run_onnxruntime(model, feed))
+
+
+def test_scores_under_a_soft_cap_that_the_model_spells_out():
+    feed = {name: 2 * normal(1, 2, 150, 8, seed=i) for i, name in enumerate("qkv")}
+    feed["bias"] = np.triu(np.full((150, 150), LEAST), 1)
+    feed["k"][0, 0, 70, 0] = np.inf
+    cap = [("Div", ["", "root"]), ("Tanh", [""]), ("Mul", ["", "root"])]
+    model = spelled(feed, [("Div", ["", "root"]), *cap, ("Add", ["", "bias"])])
+    program = netkiln.compile(model)
+    assert attentions(program) == 1
+    assert_close(program.run(feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.neon
+def test_16_bit_caches_pass_their_check_on_arm_with_no_warning(tmp_path):
+    nodes = [node("Cast", [x], [f"wide_{x}"], to=1) for x in "kv"]
+    nodes.append(node("Attention", ["q", "wide_k", "wide_v"], ["y"], is_causal=1))
+    inputs = {"k": (np.float16, (1, 2, 131, 12)), "v": (ml_dtypes.bfloat16, (1, 2, 131, 20))}
+    model = make_model(nodes, inputs | {"q": (1, 4, "t", 12)}, opset=23)
+    netkiln.compile(model, isa="neon", threads=1).save(folder := tmp_path / "build")
+    subprocess.run(["make", "-C", folder, "check", "CFLAGS=-O1 -Werror", *ARM], check=True)
 
 
 def test_memory_is_linear_in_the_sequence():

@@ -31,8 +31,9 @@ NK_INLINE nk_ints nk_widen(const void *from, int is_signed) {
   return vmovl_s16(vget_low_s16(half));
 }
 
-#define nk_widen_float16(from) (nk_floats) vcvt_f32_f16((float16x4_t)vld1_u8(from))
-#define nk_widen_bfloat16(from) (nk_floats) vshll_n_u16((uint16x4_t)vld1_u8(from), 16)
+#define NK_FOUR_HALVES(from) vld1_u8((const uint8_t *)(from))
+#define nk_widen_float16(from) (nk_floats) vcvt_f32_f16((float16x4_t)NK_FOUR_HALVES(from))
+#define nk_widen_bfloat16(from) (nk_floats) vshll_n_u16((uint16x4_t)NK_FOUR_HALVES(from), 16)
 
 #define nk_look_up_floats nk_neon_look_up_floats
 NK_INLINE nk_floats nk_look_up_floats(const float *table, nk_ints picks) {
