@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from netkiln.ir import Node, TensorType, dims
+from netkiln.ir import Dim, Node, TensorType, dims
 from netkiln.ir.conditions import MEASURED
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import convert, match_shapes
@@ -89,7 +89,7 @@ def pinned_values(
     arrays = {name: convert(name, x, inputs[name]).copy() for name, x in pins.values.items()}
     free = {name: x for name, x in inputs.items() if name not in arrays}
     shapes = check_shapes(inputs, pins.shapes) | {name: x.shape for name, x in arrays.items()}
-    sizes = {name: dims.of(dims.Symbol(name, 0)) for name in pins.growing}
+    sizes: dict[str, Dim] = {name: dims.of(dims.Symbol(name, 0)) for name in pins.growing}
     sizes |= match_shapes(_allowing_empty(inputs), shapes) | dict(pins.sizes)
     placeholders = {
         name: build.placeholder(name, x.dtype, [dims.substitute(dim, sizes) for dim in x.shape])

@@ -52,7 +52,7 @@ class State:
 
     def __setstate__(self, fields: Mapping[str, Any]) -> None:
         """A loader may lend read-only memory, as joblib does, and calls write in place."""
-        tensors = {k: np.require(x, requirements="WE") for k, x in fields["_tensors"].items()}
+        tensors = {k: np.require(x, requirements=["W", "E"]) for k, x in fields["_tensors"].items()}
         vars(self).update(fields, _tensors=tensors)
 
     def __repr__(self) -> str:
