@@ -99,6 +99,16 @@ def test_the_command_builds_a_folder_that_takes_an_empty_batch(tmp_path):
     assert netkiln.load(tmp_path / "out")(normal(0, 200)).shape == (0, 300)
 
 
+def test_an_empty_tensor_of_external_data_is_saved_within_the_model(tmp_path):
+    nodes = [node("Resize", ["x", "roi", "scales"], ["y"])]
+    weights = {"roi": np.float32([]), "scales": np.float32([1, 2])}
+    model, path = make_model(nodes, {"x": ["n", 3]}, weights=weights), tmp_path / "m.onnx"
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0)
+    assert_all_agree(three_forms(path, tmp_path / "out"), onnx.load(path), {"x": normal(0, 3)})
+    saved = onnx.load(tmp_path / "out/origin/model.onnx", load_external_data=False)
+    assert [bool(x.external_data) for x in saved.graph.initializer] == [False, True]
+
+
 def test_a_weight_that_only_an_empty_batch_shows_to_be_needed_is_kept(tmp_path):
     """`max(n, 1)` is `n` in the general build, so nothing seems to survive an empty batch."""
     nodes = [node("Shape", ["x"], ["n"]), node("Max", ["n", "one"], ["rows"])]

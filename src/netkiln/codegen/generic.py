@@ -43,8 +43,13 @@ def nests(frame: Frame) -> list[Nest]:
         return [Nest(loops, tuple(block.lines)).simplified()]
     if isinstance(anchor.op, Pad):
         return [nest.simplified() for nest in _borders(frame, anchor.op)]
-    whole = {ArgReduce: _arg_reduce, Cumulative: _cumulative, Scatter: scatter, TopK: _top_k}
-    whole[Suppress] = _suppress
+    whole = {
+        ArgReduce: _arg_reduce,
+        Cumulative: _cumulative,
+        Scatter: scatter,
+        Suppress: _suppress,
+        TopK: _top_k,
+    }
     return [whole.get(type(anchor.op), _reduction)(frame).simplified()]
 
 

@@ -121,6 +121,10 @@ def selections(cases):
     for dtype, side in (("i1", 100), ("u1", 67), ("u2", rng.randint(32, 99)), ("u4", 21)):
         every_value = numbers.integers(0, 1 << 32, (2, side, 37)).astype(dtype)
         cases.add("Transpose", [every_value], perm=[0, 2, 1])
+    # Rows of 68 bytes, of which the transpose's start at odd addresses.
+    beside = [node("ReduceMax", ["y", "last"], ["n"]), node("Concat", ["n", "y"], ["z"], axis=1)]
+    beside.insert(0, node("Constant", [], ["last"], value_ints=[1]))
+    cases.add("Transpose", [numbers.integers(0, 256, (67, 37), np.uint8)], after=beside)
     low = numbers.uniform(0, 6, (2, count, 2))
     boxes = np.float32(np.dstack([low, low + numbers.uniform(-3, 3, low.shape)]))
     limits = np.int64([rng.choice([7, 1000])]), np.float32([0.3]), np.float32([-1])
@@ -186,6 +190,14 @@ def test_each_instruction_set_takes_fixed_and_open_sizes(family, isa, is_open):
 def test_other_toolchains_pass_the_check(family, isa, tools, tmp_path):
     folder = saved(Cases(family, isa).model, tmp_path / "build", isa=isa, threads=1)
     assert "largest error" in make(folder, "check", WARNINGS, *tools)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_sanitisers_find_nothing(family, tmp_path):
+    folder = saved(Cases(family, 0).model, tmp_path / "build", threads=2)
+    flags = "CFLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover"
+    assert "largest error" in make(folder, "check", flags)
 
 
 @pytest.mark.slow

@@ -45,6 +45,8 @@ def files(
             if is_large and id(x) not in kept and x.data_type not in _NOT_WEIGHTS:
                 x.CopyFrom(TensorProto(name=x.name, dims=x.dims, data_type=x.data_type))
                 x.doc_string = _LEFT_OUT
+            elif 0 in x.dims:  # To onnx 1.19, a length of 0 means the rest of the file.
+                x.CopyFrom(TensorProto(name=x.name, dims=x.dims, data_type=x.data_type))
             elif x.data_location == TensorProto.EXTERNAL or (is_large and x.HasField("raw_data")):
                 offset = file.tell()
                 read = onnx_files.TensorReader(path).external

@@ -24,7 +24,10 @@ NK_INLINE nk_vector nk_unzip_fours(nk_vector a, nk_vector b, int odd) {
   return NK_N(nk_shuffle)(a, b, (i & ~3) + i + 4 * odd);
 }
 
-/* Transposes a square of NK_LANES rows: each 4 x 4 block, then the blocks. */
+typedef nk_vector __attribute__((aligned(1), may_alias)) nk_at_any_byte;
+
+/* Transposes a square of NK_LANES rows: each 4 x 4 block, then the blocks. The pitches count floats,
+   but narrow integers may go `to` any address. */
 NK_INLINE void nk_transpose(const void *from, int64_t from_pitch, void *to, int64_t to_pitch) {
   nk_vector r[N];
   NK_FOR(block, N / 4) {
@@ -42,7 +45,7 @@ NK_INLINE void nk_transpose(const void *from, int64_t from_pitch, void *to, int6
     r[i] = nk_unzip_fours(a, b, 0);
     r[i + apart] = nk_unzip_fours(a, b, 1);
   }
-  NK_FOR(i, N) NK_STORE((float *)to + i * to_pitch, r[i]);
+  NK_FOR(i, N) *(nk_at_any_byte *)((char *)to + 4 * i * to_pitch) = r[i];
 }
 
 #endif
