@@ -407,6 +407,29 @@ def test_the_command_line_takes_such_calls(kind, tmp_path):
     with pytest.raises(SystemExit, match="0"):
         main(["run", *files, "--target", "reference"])
     assert_close(dict(np.load(tmp_path / "out.npz")), flat(run_onnxruntime(model, feed)))
+    with pytest.raises(SystemExit, match="0"):
+        main(["verify", *files[:2], "--target", "reference"])
+
+
+def test_a_json_file_gives_items_and_overrides(tmp_path, capsys):
+    body = "c = ConcatFromSequence <axis = 0> (s) y = Mul(c, w)"
+    model = parse("seq(float[n]) s, float[1] x, float[1] w", body)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1]), "w"))
+    onnx.save(model, tmp_path / "m.onnx")
+    (tmp_path / "in.json").write_text('{"s[0]": [1.0], "s[1]": [2.0], "x": [0.0], "w": [5.0]}')
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            ["run", f"{tmp_path}/m.onnx", f"{tmp_path}/in.json", "--json", "--target", "reference"]
+        )
+    assert json.loads(capsys.readouterr().out) == {"y": [5, 10]}
+
+
+def test_a_call_that_needs_the_models_file_says_that_it_has_changed(tmp_path):
+    onnx.save(parse("float[n] x", "y = Neg(x)"), path := tmp_path / "m.onnx")
+    program = netkiln.compile(path, "reference")
+    path.unlink()
+    with pytest.raises(netkiln.Error, match=r"m\.onnx has changed"):
+        program(normal(0))
 
 
 def test_every_shared_case_that_was_refused_is_right(shared):

@@ -337,6 +337,72 @@ def test_words_go_in_and_labels_come_out():
         program(normal(1, 2))
 
 
+def parse(text):
+    header = '<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 4, "own" : 1]>'
+    return onnx.parser.parse_model(header + text.replace("ml.", "ai.onnx.ml."))
+
+
+ENCODER = 'ml.LabelEncoder <keys_strings = ["3", "1", "a b"], values_int64s = [5, 7, 9]> (x)'
+HEAD = "m (string[n] x) => (int64[n] y)"
+FUNCTION = '<domain: "own", opset_import: ["ai.onnx.ml" : 4]> F'
+BY_REFERENCE = ENCODER.replace(' = ["3", "1", "a b"]', ": strings = @words")
+WORDS = np.array(["1", "a b", "3", "2"], object)
+
+
+@pytest.mark.parametrize(
+    ("text", "x"),
+    [
+        (
+            f"""{HEAD} <bool yes = {{1}}> {{ y = If(yes) <
+                then_branch = a () => (int64[n] p) {{ p = {ENCODER} }},
+                else_branch = b () => (int64[n] q) {{ q = {ENCODER} }}> }}""",
+            WORDS,
+        ),
+        (f"{HEAD} {{ y = own.F(x) }} {FUNCTION} (x) => (y) {{ y = {ENCODER} }}", WORDS),
+        (
+            f"""{HEAD} {{ y = own.F <words = ["3", "1", "2"]> (x) }}
+            {FUNCTION} <words> (x) => (y) {{ y = {BY_REFERENCE} }}""",
+            WORDS,
+        ),
+        (
+            "m (float[n] x) => (float[n, 2] y) { y = ml.OneHotEncoder <cats_int64s = [0, 1]> (x) }",
+            np.float32([0, 1, 1.5, np.nan, np.inf, 7]),
+        ),
+        (
+            """m (double[n, 1] x) => (float[n, 1] y) {
+                y = ml.Scaler <offset = [1600000000.0], scale = [0.001]> (x) }""",
+            np.array([[1600000033.0], [1600000090.0]]),
+        ),
+    ],
+    ids=["in a branch", "in a function", "keys from the caller", "NaN", "times in float64"],
+)
+def test_encoders_and_scalers_lose_nothing_of_their_input(text, x):
+    model = parse(text)
+    outputs = netkiln.compile(model, "reference").run({"x": x})
+    assert_close(outputs, run_onnxruntime(model, {"x": x}))
+
+
+def test_strings_are_strings_wherever_they_are_given():
+    model = parse(f"{HEAD} {{ y = {ENCODER} }}")
+    with pytest.raises(netkiln.Error, match="'x' takes strings, not int64"):
+        netkiln.compile(model, "reference")(np.array([1, 3]))
+    assert netkiln.compile(model, "reference", values={"x": ["1", "3"]})().tolist() == [7, 5]
+    model, feed = words_in_and_out(), {"x": np.array([["red", "blue"], ["?", "green"]], object)}
+    name, labels = next(iter(run_onnxruntime(model, feed).items()))
+    assert netkiln.verify(model, "reference", feed, expected={name: labels}).ok
+    assert not netkiln.verify(model, "reference", feed, expected={name: labels + "s"}).ok
+
+
+def test_a_pickled_encoder_with_many_keys_takes_an_empty_batch():
+    keys = numpy_helper.from_array(np.arange(300).astype(str).astype(object))
+    model = parse(f"{HEAD} {{ y = {ENCODER} }}")
+    encoder = node("LabelEncoder", ["x"], ["y"], keys_tensor=keys, values_int64s=range(300), **ML)
+    model.graph.node[0].CopyFrom(encoder)
+    program = pickle.loads(pickle.dumps(netkiln.compile(model, "reference")))
+    assert program(["17"]).tolist() == [17]
+    assert program(np.array([], str)).shape == (0,)
+
+
 def test_an_unknown_category_is_an_error_where_the_encoder_says_so():
     nodes = [node("OneHotEncoder", ["x"], ["y"], cats_int64s=[4, 2], zeros=0, **ML)]
     program = netkiln.compile(make_model(nodes, {"x": (np.int64, ("n",))}), "reference")

@@ -10,6 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from netkiln.driver import targets, variants
 from netkiln.driver.executable import Executable, cached
 from netkiln.driver.origin import Origin
@@ -205,12 +207,17 @@ def load(path: str | PathLike[str]) -> Program:
 
 
 def sample_feed(program: Program) -> Mapping[str, Array]:
-    """The first feed that `make check` runs for this program."""
+    """The first feed that `make check` runs for this program, with strings for their positions."""
     if isinstance(program, Deferred):
         raise program._need.unmet()
     if graph := program._built.graph:
-        return samples.take(graph).feed
-    return vectors.decode(program._built, program._checks)[0].feed
+        feed = dict(samples.take(graph).feed)
+    else:
+        feed = dict(vectors.decode(program._built, program._checks)[0].feed)
+    for name, words in program.features.vocabularies.items():
+        if name in feed and not program.features.state:
+            feed[name] = np.array([*words, ""])[feed[name].clip(-1, len(words))]
+    return feed
 
 
 def verify_build(program: Program) -> Verification:

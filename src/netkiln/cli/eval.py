@@ -1,17 +1,20 @@
 """`netkiln eval`."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from netkiln.api.program import Program
 from netkiln.cli.flags import Json, Model, compiling
 from netkiln.data import datasets, files
 from netkiln.data.accuracy import Accuracy
-from netkiln.ir import dims
+from netkiln.ir import Array, dims
 from netkiln.ir.errors import OptionError
+from netkiln.ir.types import is_float
 from netkiln.report.terminal import duration, show, show_json
 from netkiln.runtime import progress
 
@@ -46,7 +49,7 @@ def command(
             start = time.perf_counter()
             answers = program.run_many({k: x[: total - accuracy.count] for k, x in feed.items()})
             seconds += time.perf_counter() - start
-            accuracy.add(answers[name])
+            accuracy.add(_ranked(program, answers, name))
             if accuracy.count == total:
                 break
     right = accuracy.right()
@@ -63,11 +66,30 @@ def command(
 
 def _scores(program: Program, chosen: str | None) -> str:
     classifier, names = program.features.classifier, list(program.outputs)
-    if classifier and classifier.probabilities in names and chosen in (None, classifier.label):
+    if classifier and classifier.probabilities in names and chosen in (None, _label(program)):
         return classifier.probabilities
     if chosen in names or (chosen is None and len(names) == 1):
         return chosen or names[0]
     raise OptionError(f"--scores must name one of the model's outputs: {files.listed(names)}")
+
+
+def _label(program: Program) -> str | None:
+    """The output that holds a classifier's choice. Converters to ONNX put it first."""
+    name, first = next(iter(program.outputs.items()))
+    classifier = program.features.classifier
+    return classifier and (classifier.label or (None if is_float(first.dtype) else name))
+
+
+def _ranked(program: Program, answers: Mapping[str, Array], name: str) -> Array:
+    """The output `name`, where a classifier's own choice is best. An SVM's scores need not say so:
+    with two classes, they point the other way."""
+    scores, label, classifier = answers[name], _label(program), program.features.classifier
+    if not (classifier and name == classifier.probabilities and label in answers):
+        return scores
+    chosen = answers[label].reshape(len(scores), -1, 1) == np.array(classifier.labels)
+    if chosen.size != scores.size:
+        return scores
+    return np.where(chosen.reshape(scores.shape) & (scores == scores), np.inf, scores)
 
 
 def _batch_size(program: Program) -> int:

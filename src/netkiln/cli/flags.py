@@ -90,7 +90,7 @@ class Model:
 
     def graph(self) -> Graph:
         self.refuse_build()
-        return netkiln.read(self.path, limits=self.options.get("limits"), **self._pins())
+        return netkiln.read(self.path, limits=self.options.get("limits"), **self.pins())
 
     def refuse_flags(self) -> None:
         """For a build, which is past changing."""
@@ -102,9 +102,9 @@ class Model:
         if self.is_build:
             self.refuse_flags()
             return netkiln.load(self.path)
-        return netkiln.compile(self.path, **self._pins(), **self.options)
+        return netkiln.compile(self.path, **self.pins(), **self.options)
 
-    def _pins(self) -> dict[str, Any]:
+    def pins(self) -> dict[str, Any]:
         shapes, values = map(_parse_shape, self.shapes), map(_parse_value, self.values)
         return {"shapes": dict(shapes), "values": dict(values)}
 

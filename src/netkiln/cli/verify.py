@@ -1,5 +1,6 @@
 """`netkiln verify`."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +12,12 @@ from netkiln.api.program import verify_build
 from netkiln.cli.flags import Inputs, Json, Model, compiling
 from netkiln.data import coercion, files
 from netkiln.driver.job import Job
+from netkiln.driver.variants import may_vary
 from netkiln.frontends.pins import Pins
-from netkiln.ir import Array, Graph
+from netkiln.frontends.static import ValueNeededError
+from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import InputError, OptionError
+from netkiln.ir.features import Features
 from netkiln.passes.pre_post_processing import NAMES, PrePostProcessing
 from netkiln.report import summary
 from netkiln.report.terminal import show, show_json, show_table
@@ -58,14 +62,7 @@ def command(
     if against:
         result = _compare(model, against, inputs, tolerance)
     elif not model.is_build:
-        processing, options = PrePostProcessing.split(model.options)
-        graph, feed = processing.applied(model.graph()), None
-        if inputs:
-            types = graph.features.own_inputs(graph.input_types)
-            feed, _ = coercion.one_or_many(files.read_files(inputs, types, graph.features), types)
-        result = verify(
-            graph, feed=feed, expected=_read(expect, graph) if expect else None, **options
-        )
+        result = _verify(model, inputs or [], expect or [])
     elif inputs or expect:
         raise OptionError("a build is checked on its stored vectors; for inputs, give the model")
     else:
@@ -77,6 +74,32 @@ def command(
     else:
         _show(result)
     raise typer.Exit(0 if result.ok else 1)
+
+
+def _verify(model: Model, inputs: list[str], expect: list[str]) -> Verification:
+    """Inputs may need a build of their own, which only the model's file can give."""
+    processing, options = PrePostProcessing.split(model.options)
+    try:
+        graph = processing.applied(model.graph())
+    except ValueNeededError as need:
+        if not inputs:
+            raise
+        (types, outputs), features = need.signature, need.features
+        expected = _read(expect, outputs, outputs)
+    else:
+        types, features = graph.features.own_inputs(graph.input_types), graph.features
+        expected = _read(expect, graph.tensors, graph.outputs)
+        if not (inputs and may_vary(graph)):
+            feed = _feed(inputs, types, features) if inputs else None
+            return verify(graph, feed=feed, expected=expected or None, **options)
+    feed = _feed(inputs, types, features)
+    return verify(model.path, feed=feed, expected=expected or None, **model.pins(), **model.options)
+
+
+def _feed(
+    inputs: list[str], types: Mapping[str, TensorType], features: Features
+) -> dict[str, Array]:
+    return coercion.one_or_many(files.read_files(inputs, types, features), types)[0]
 
 
 def _compare(model: Model, other: Path, inputs: Inputs, tolerance: float | None) -> Verification:
@@ -99,14 +122,16 @@ def _show_comparison(result: Verification, other: Path) -> None:
         show(f"\nThe outputs agree with {other.name}, within {result.tolerance:.0e}{rounding}.")
 
 
-def _read(arguments: list[str], graph: Graph) -> dict[str, Array]:
+def _read(
+    arguments: list[str], tensors: Collection[str], outputs: Collection[str]
+) -> dict[str, Array]:
     """A lone array with no tensor's name is the next output."""
     found: dict[str, Array] = {}
     for argument in arguments:
-        name, path = files.split(argument, graph.tensors)
-        arrays = files.read_arrays(path, graph.tensors)
-        if not name and len(arrays) == 1 and arrays.keys().isdisjoint(graph.tensors):
-            name = next((key for key in graph.outputs if key not in found), "")
+        name, path = files.split(argument, tensors)
+        arrays = files.read_arrays(path, tensors)
+        if not name and len(arrays) == 1 and arrays.keys().isdisjoint(tensors):
+            name = next((key for key in outputs if key not in found), "")
             if not name:
                 raise InputError(f"no output is left for {path}; give it as NAME=FILE")
         found |= {name: arrays[files.key_for(name, path, arrays)]} if name else arrays

@@ -196,6 +196,7 @@ class Interface:
                 "range": values and [values.low, values.high, values.bipolar],
             }
 
+        conditions = {i: x for i, x in enumerate(self._causes) if isinstance(x, Condition)}
         capacity = {"capacity_status": len(_STATUSES)} if self.has_capacity else {}
         return capacity | {
             "trims": not self.table.is_given(*(d for y in self.outputs for d in y.type.shape)),
@@ -205,7 +206,8 @@ class Interface:
             "outputs": [*map(describe, self.results)],
             "sizes": [{"name": size.name, "low": size.low} for size in self.sizes.values()],
             "statuses": self.statuses,
-            "size_statuses": [i for i, x in enumerate(self._causes) if isinstance(x, Condition)],
+            "size_statuses": list(conditions),
+            "measured_statuses": [i for i, x in conditions.items() if x.measured],
             "kernels": kernels,
             "weights": {"file": "weights.bin", "bytes": len(weights)},
         }

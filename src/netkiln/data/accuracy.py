@@ -31,6 +31,8 @@ class Accuracy:
         if sum(n != 1 for n in answers.shape[1:]) > 1 or answers.size == 0:
             shape = list(answers.shape[1:])
             raise InputError(f"{self._output} is {shape}, not one score for each class")
+        if answers.dtype.kind == "U":
+            raise InputError(f"{self._output} holds strings, not a score for each class")
         rows = answers.reshape(len(answers), -1)
         classes, width = self._data.classes[self.count :][: len(rows), None], rows.shape[1]
         if self._ranks or (width == 1 and not is_float(rows.dtype)):

@@ -103,7 +103,7 @@ def _keys(path: Path, held: Sequence[str], inputs: _Inputs, features: Features) 
 
 
 def _table(path: Path, inputs: _Inputs, features: Features) -> LabelledSet:
-    columns = files.read_arrays(path, inputs, coercion.feature_count(inputs))
+    columns = files.read_inputs(path, inputs, features)
     if tables.LABEL not in columns or tables.LABEL in inputs:
         raise InputError(f"{path} has no labels; head their column {tables.LABEL!r}")
     keys = _keys(path, list(columns), inputs, features)
@@ -179,8 +179,9 @@ def _classes(path: Path, labels: Array, features: Features) -> tuple[Array, int 
         kind = f"{labels.dtype.name}{list(labels.shape)}"
         raise InputError(f"the labels in {path} must be class numbers or one-hot rows, not {kind}")
     numbers = rows[:, 0].astype(np.int64)
-    if own and isinstance(own[0], int):
-        return _indices(path, list(map(str, numbers)), own), None
+    names = list(map(str, numbers))
+    if own and (isinstance(own[0], int) or set(names) <= set(own)):
+        return _indices(path, names, own), None
     return numbers, None
 
 

@@ -18,8 +18,8 @@ from netkiln.ir import Array, TensorType
 from netkiln.ir.errors import InputError, OptionError
 from netkiln.ir.features import PLAIN, Features
 from netkiln.ir.files import atomic_write, from_json, to_json
-from netkiln.ir.types import is_float
-from netkiln.runtime.containers import sequence_name
+from netkiln.ir.types import ValueType, is_float
+from netkiln.runtime.containers import item_name, sequence_name
 
 TABLES = (".csv", ".tsv")
 LABEL_KEYS = ("y", "Y", "y_test", "labels", "label", "targets", "target", "arr_1")
@@ -61,7 +61,7 @@ def read_files(
         name, path = split(argument, inputs)
         is_picture = path.suffix.lower() in coercion.PICTURE_SUFFIXES
         arrays: Mapping[str, Array | None] = (
-            {"": None} if is_picture else read_arrays(path, inputs, coercion.feature_count(inputs))
+            {"": None} if is_picture else read_inputs(path, inputs, features)
         )
         if name:
             named.append((name, path, arrays[key_for(name, path, arrays)]))
@@ -85,6 +85,9 @@ def read_files(
         if name not in inputs:
             if array is None:
                 raise InputError(f"{path} is a picture, but {name!r} takes an array")
+        elif isinstance(wanted := inputs[name], ValueType) and "sequence" in wanted.containers:
+            items = f"{item_name(name, 0)!r}, {item_name(name, 1)!r} and so on"
+            raise InputError(f"input {name!r} is a sequence, so {path} must hold {items}")
         elif array is None:
             array = coercion.picture(path, name, inputs[name], features)
         elif path.suffix.lower() in TABLES:
@@ -107,8 +110,22 @@ def _lone_key(keys: Collection[str]) -> str | None:
     return left[0] if len(left) == 1 else None
 
 
-def read_arrays(path: Path, names: Collection[str], features: int = 0) -> dict[str, Array]:
-    """The arrays in a file, by name. `names` and `features` are as for `tables.read`."""
+def read_inputs(
+    path: Path, inputs: Mapping[str, TensorType], features: Features
+) -> dict[str, Array]:
+    """The arrays in a file that is meant for a model's inputs."""
+    weights = features.overridable if path.suffix.lower() == ".json" else ()
+    texts = features.vocabularies.keys() & inputs.keys()
+    return read_arrays(path, [*inputs, *weights], coercion.feature_count(inputs), texts)
+
+
+def read_arrays(
+    path: Path, names: Collection[str], features: int = 0, texts: Collection[str] = ()
+) -> dict[str, Array]:
+    """The arrays in a file, by name. `names` and `features` are as for `tables.read`.
+
+    Those of `names` that are among `texts` hold strings.
+    """
     if path.suffix.lower() not in _SOURCES:
         raise InputError(f"cannot read {path}: inputs come from {', '.join(_SOURCES)} and pictures")
     with reading(path):
@@ -123,7 +140,9 @@ def read_arrays(path: Path, names: Collection[str], features: int = 0) -> dict[s
             case ".pb":
                 return _read_pb(path)
             case ".json":
-                return _read_json(path, names)
+                return _read_json(path, names, texts)
+            case _ if texts:
+                return tables.read_named(path, names, texts)
             case _:
                 return tables.read(path, names, features)
 
@@ -213,17 +232,23 @@ def _read_pb(path: Path) -> dict[str, Array]:
         raise ValueError(error) from None
 
 
-def _read_json(path: Path, names: Collection[str]) -> dict[str, Array]:
-    """Nested lists of numbers, or an object that holds them by input name."""
+def _read_json(path: Path, names: Collection[str], texts: Collection[str]) -> dict[str, Array]:
+    """Nested lists, or an object that holds them by input name."""
     found = from_json(path)
     named = found if isinstance(found, dict) else {"": found}
-    named = {key: value for key, value in named.items() if key in names} or named
+    named = {k: x for k, x in named.items() if k in names or sequence_name(k) in names} or named
     arrays = {}
     for name, value in named.items():
         cells = np.array(value, object)
+        if any(isinstance(cell, list) for cell in cells.flat):
+            raise ValueError("its lists differ in length")
+        words = [isinstance(cell, str) for cell in cells.flat]
+        if name in texts or (texts and name not in names and all(words)):
+            for cell in cells.ravel()[np.logical_not(words)]:
+                raise ValueError(f"it holds {json.dumps(cell)[:40]} where a string should be")
+            arrays[name] = cells.astype(str)
+            continue
         for cell in cells.flat:
-            if isinstance(cell, list):
-                raise ValueError("its lists differ in length")
             if not isinstance(cell, int | float) and cell not in ("nan", "inf", "-inf"):
                 raise ValueError(f"it holds {json.dumps(cell)[:40]} where a number should be")
         whole = all(isinstance(cell, int) for cell in cells.flat)

@@ -65,6 +65,38 @@ def read(path: Path, names: Collection[str], features: int = 0) -> dict[str, Arr
     return labels | {name: x[:, 0] for name, x in tables.items()} if by_name else tables | labels
 
 
+def read_named(path: Path, names: Collection[str], texts: Collection[str]) -> dict[str, Array]:
+    """A vector for each of `names`, of which `texts` hold strings, and perhaps the labels.
+
+    Any cell may be a word, so only the first line is the header, and there are no comments.
+    """
+    text = path.read_text(encoding="utf-8-sig")
+    delimiter = next((mark for mark in "\t;|," if mark in text.partition("\n")[0]), ",")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+    header = [cell.strip() for cell in next(reader, [])]
+    if not (rows := [(reader.line_num, cells) for cells in reader if cells]):
+        raise InputError(f"{path} has no row under its header")
+    for name in (name for name in names if header.count(name) != 1):
+        raise InputError(
+            f"the model takes strings, so the first line of {path} must head one column {name!r}"
+        )
+    for line, cells in (row for row in rows if len(row[1]) != len(header)):
+        raise InputError(
+            f"{path}, line {line} has {len(cells)} cells, but the header has {len(header)}"
+        )
+    places = {name: header.index(name) for name in names}
+    if delimiter == ";":
+        _refuse_thousands_points(path, rows, [i for name, i in places.items() if name not in texts])
+    columns = {
+        name: np.array([x[i] for _, x in rows])
+        if name in texts
+        else _numbers(path, rows, [i])[:, 0]
+        for name, i in places.items()
+    }
+    label = _label_column(header, names)
+    return columns if label is None else {LABEL: _labels(rows, label)} | columns
+
+
 def _split(
     path: Path, rows: list[_Row], names: Collection[str], features: int
 ) -> tuple[list[str], list[_Row]]:

@@ -33,6 +33,10 @@ LACKS_WEIGHTS = (
 )
 
 
+class MissingWeightsError(SizeError):
+    """A saved build cannot make the variant that a call needs."""
+
+
 @dataclass(frozen=True)
 class Origin:
     """`stamp` tells whether a model's file has changed. A stored model lies in `entry`."""
@@ -60,7 +64,7 @@ class Origin:
     def build(self, pins: Pins) -> Executable:
         job, has_weights = self.read(pins)
         if not has_weights:
-            raise SizeError(LACKS_WEIGHTS)
+            raise MissingWeightsError(LACKS_WEIGHTS)
         return self.finish(job)
 
     def finish(self, job: Job) -> Executable:
@@ -137,6 +141,8 @@ def _encode(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     array = np.asarray(value)
+    if array.dtype.kind == "U":
+        return array.tolist()
     return {"#array": [array.dtype.name, array.shape, array.ravel().tolist()]}
 
 

@@ -45,7 +45,9 @@ class ValueNeededError(UnsupportedError):
             for what, names in (("value", self.inputs), ("shape", shaped))
             if names
         ]
-        return ValueNeededError("".join([str(self), *steps]), self.inputs, self.sizes)
+        error = ValueNeededError("".join([str(self), *steps]), self.inputs, self.sizes)
+        error.signature, error.features = self.signature, self.features
+        return error
 
 
 def needs(x: Node, problem: str = "a shape or an axis must be known") -> ValueNeededError:

@@ -26,6 +26,8 @@ class SizeError(InputError):
 
     #: The sizes that fail a condition, with their values, where those are known.
     sizes: tuple[tuple[str, int], ...] = ()
+    #: Whether the data decides one of them.
+    is_measured = False
     #: What to pin for a build that may take them.
     advice = ""
 

@@ -90,6 +90,7 @@ def check_sizes(conditions: Iterable[Condition], sizes: Mapping[str, int]) -> No
             named = {name: size for name, size in sizes.items() if name in condition.size_names}
             error = SizeError(f"{condition}, but {describe_sizes(named)}")
             error.sizes, error.advice = tuple(named.items()), condition.advice
+            error.is_measured = bool(condition.measured)
             raise error
 
 

@@ -1,7 +1,6 @@
 """From callers' values to a model's tensors and back: pictures, optional inputs and labels."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,8 @@ class FeatureRunner:
 
     def __init__(self, plain: Runner, features: Features, inputs: Mapping[str, TensorType]) -> None:
         self._plain = plain
-        self._tensors = partial(tensors, features, inputs)
+        self._features, self._inputs = features, inputs
+        self._texts = features.vocabularies.keys() & inputs.keys()
         self._labels = {name: np.array(words) for name, words in features.vocabularies.items()}
         if features.classifier:
             self._labels[features.classifier.label] = np.array(features.classifier.labels)
@@ -39,6 +39,13 @@ class FeatureRunner:
     def profile(self, feed: Mapping[str, Any]) -> list[float]:
         return self._plain.profile(self._tensors(feed))
 
+    def _tensors(self, feed: Mapping[str, Any], many: bool = False) -> Mapping[str, Any]:
+        for name in self._texts if isinstance(feed, Mapping) else ():
+            # A caller's 3 may well mean the word "3", and would pass for a position.
+            if name in feed and gpu_of(feed[name]) is None:
+                expect_strings(name, as_array(name, feed[name]))
+        return tensors(self._features, self._inputs, feed, many)
+
     def _labelled(self, outputs: dict[str, Array]) -> dict[str, Array]:
         for name, labels in self._labels.items():
             if name in outputs:
@@ -57,8 +64,8 @@ def tensors(
         return feed
     given = dict(feed)
     for name, words in features.vocabularies.items():
-        if name in feed and gpu_of(feed[name]) is None:
-            given[name] = _codes(name, as_array(name, feed[name]), words)
+        if name in feed and name in inputs and gpu_of(feed[name]) is None:
+            given[name] = codes(name, as_array(name, feed[name]), words)
     for name in features.lenient:
         if name in feed and name in inputs and gpu_of(feed[name]) is None:
             given[name] = _tensor(name, feed[name], features, inputs[name], many)
@@ -71,8 +78,13 @@ def tensors(
     return given
 
 
-def _codes(name: str, strings: Array, words: tuple[str, ...]) -> Array:
-    """Integers are taken to be positions already."""
+def expect_strings(name: str, array: Array) -> None:
+    if array.size and array.dtype.kind not in "OSU":
+        raise InputError(f"input {name!r} takes strings, not {array.dtype.name}")
+
+
+def codes(name: str, strings: Array, words: tuple[str, ...]) -> Array:
+    """Each string's position among `words`, or -1. Integers are positions already."""
     if is_integer(strings.dtype):
         return strings
     places = {word: i for i, word in enumerate(words)}

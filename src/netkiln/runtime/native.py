@@ -222,8 +222,12 @@ class NativeRunner:
         return {k: y[: math.prod(shapes[k])].reshape(shapes[k]).copy() for k, y in rooms.items()}
 
     def _failure(self, status: int, more: str = "") -> Error:
-        kind = SizeError if status in self._recipe.get("size_statuses", ()) else InputError
-        return kind(self._recipe["statuses"][status] + more)
+        text = self._recipe["statuses"][status] + more
+        if status not in self._recipe.get("size_statuses", ()):
+            return InputError(text)
+        error = SizeError(text)
+        error.is_measured = status in self._recipe.get("measured_statuses", ())
+        return error
 
     def _slot(self) -> _Slot:
         try:

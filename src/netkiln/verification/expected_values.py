@@ -10,6 +10,7 @@ from netkiln import reference
 from netkiln.ir import Graph
 from netkiln.ir.errors import InputError
 from netkiln.ir.feeds import as_array
+from netkiln.runtime.features import codes
 from netkiln.verification import tie_search, tolerances
 from netkiln.verification.oracle import Oracle, coerced
 from netkiln.verification.results import Difference, Row, Tensors, compared
@@ -28,7 +29,10 @@ def by_sample(graph: Graph, expected: Mapping[str, Any] | None, count: int) -> l
         if name not in graph.tensors:
             outputs = ", ".join(map(repr, graph.outputs))
             raise InputError(f"{graph.name} has no tensor named {name!r}; its outputs: {outputs}")
-        if (array := as_array(name, value)).dtype.kind in "OSU":
+        array, words = as_array(name, value), graph.features.vocabularies.get(name)
+        if words is not None and array.dtype.kind in "OSU":
+            array = codes(name, array, words)
+        if array.dtype.kind in "OSU":
             raise InputError(f"the expected {name!r} holds {array.dtype}, not numbers")
         if count > 1 and array.shape[:1] != (count,):
             raise InputError(f"the expected {name!r} is {list(array.shape)}, for {count} samples")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from netkiln import frontends, reference
-from netkiln.driver import precision, targets, variants
+from netkiln.driver import precision, targets, variant_search
 from netkiln.driver.job import Job
 from netkiln.driver.origin import Origin
 from netkiln.driver.partition import partition
@@ -59,7 +59,7 @@ def verify(
         except ValueNeededError as need:
             raise need.unmet() from None
     else:
-        job, feed = variants.job_for(Origin(model, target, options, pins), feed)
+        job, feed = variant_search.job_for(Origin(model, target, options, pins), feed)
     if expected is not None and feed is None:
         raise InputError(
             "expected values need the inputs that they come from: give `feed`, or files"

@@ -126,7 +126,7 @@ class _Scope:
 class _Importer:
     def __init__(self, model: ModelProto, tensors: TensorReader, context: Context) -> None:
         self.context = context
-        self.vocabularies = text.input_vocabularies(model.graph)
+        self.vocabularies = text.input_vocabularies(model)
         self._tensors = tensors
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self._refused: dict[str, list[Source]] = {}

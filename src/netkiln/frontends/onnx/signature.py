@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, TypeProto, ValueInfoProto
 
-from netkiln.frontends.onnx import packing, structure
+from netkiln.frontends.onnx import packing, structure, text
 from netkiln.frontends.onnx.files import element_type
 from netkiln.frontends.onnx.values import Nothing, Pieces, Rows, Tensors, Value
 from netkiln.frontends.pins import EVERY_INPUT, Pins, check_shapes, pinned_values
@@ -23,6 +23,7 @@ from netkiln.ir.features import Container
 from netkiln.ir.feeds import as_array
 from netkiln.ir.types import ValueType
 from netkiln.runtime.containers import item_name
+from netkiln.runtime.features import codes
 
 #: Before this version of the format every initialiser had to be listed as an input.
 _FIRST_WITH_OVERRIDES = 4
@@ -33,6 +34,9 @@ class Inputs:
 
     def __init__(self, model: ModelProto, pins: Pins) -> None:
         self._pins, self._values = pins, dict(pins.values)
+        for name, words in text.input_vocabularies(model).items():
+            if name in self._values:
+                self._values[name] = codes(name, as_array(name, self._values[name]), words)
         self._tensors: list[ValueInfoProto] = []
         #: The names of each sequence's items. An empty optional has None.
         self._members: dict[str, list[str] | None] = {}

@@ -15,14 +15,15 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from netkiln.frontends.onnx import files as onnx_files
 from netkiln.frontends.onnx.large_tensors import set_external
-from netkiln.frontends.onnx.structure import subgraphs
+from netkiln.frontends.onnx.scores import ML
+from netkiln.frontends.onnx.structure import every_node
 from netkiln.ir import Graph, dims
 from netkiln.ir.errors import Error
 
 _LEFT_OUT = "netkiln: left out"
 _MOST_ALWAYS_KEPT = 256
-#: Tensors of these types may hold sizes, positions or masks, which decide shapes.
-_NOT_WEIGHTS = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+#: Tensors of these types may hold sizes, positions or masks, which decide shapes, or words.
+_NOT_WEIGHTS = (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 _COMPARISONS = ("Max", "Min", "Clip", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
@@ -39,6 +40,8 @@ def files(
         model.CopyFrom(given)
     tensors = _tensors(model)
     kept = set(map(id, _used_if_empty(model, graph, emptied) if graph else tensors))
+    # These are tables, such as a tree's, which make no sense as ones.
+    kept.update(map(id, _attribute_tensors(n for n in model.graph.node if n.domain in ML)))
     with (weights := scratch / "model.pruned-weights").open("wb") as file:
         for x in tensors:
             is_large = prod(x.dims) > _MOST_ALWAYS_KEPT
@@ -78,9 +81,8 @@ def _used_if_empty(
 ) -> Iterator[TensorProto]:
     """`graph` takes each size to be at least 1, so it is no guide where it has folded a comparison
     of sizes: it has `n` for `max(n, 1)`."""
-    nodes = [*model.graph.node, *(n for body in model.functions for n in body.node)]
-    nodes += [n for node in nodes for body in subgraphs(node) for n in body.node]
-    results = (graph.tensors.get(y) for n in nodes if n.op_type in _COMPARISONS for y in n.output)
+    nodes = (node for node in every_node(model) if node.op_type in _COMPARISONS)
+    results = (graph.tensors.get(y) for node in nodes for y in node.output)
     compares_sizes = any(y is None or not y.inputs or y.type.range for y in results)
     for name in graph.sizes:
         yield from _used(model, graph, {name: 0})

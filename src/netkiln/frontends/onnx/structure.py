@@ -55,9 +55,13 @@ def read_inputs(
 
 
 def seed_input(model: ModelProto) -> dict[str, TensorType]:
-    nodes = _nested([*model.graph.node, *(n for body in model.functions for n in body.node)])
-    is_random = any(map(_RANDOM.fullmatch, {str(node.op_type) for node in nodes}))
+    is_random = any(map(_RANDOM.fullmatch, {str(node.op_type) for node in every_node(model)}))
     return {SEED: TensorType(INT64, ())} if is_random else {}
+
+
+def every_node(model: ModelProto) -> Iterator[NodeProto]:
+    """Those of its functions and subgraphs too."""
+    return _nested([*model.graph.node, *(n for body in model.functions for n in body.node)])
 
 
 def _nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from onnx import GraphProto, TensorProto
+from onnx import GraphProto, ModelProto, TensorProto
 
+from netkiln.frontends.onnx.structure import every_node
 from netkiln.frontends.onnx.values import Text, Value, tensors
 from netkiln.ir import Node
 from netkiln.ir.errors import UnsupportedError
@@ -24,12 +25,15 @@ _KEYS = ("cats_strings", "classes_strings", "keys_strings", "keys_tensor")
 _AFTER_SCORES = ("Cast", "Identity", "Normalizer")
 
 
-def input_vocabularies(graph: GraphProto) -> dict[str, tuple[str, ...]]:
+def input_vocabularies(model: ModelProto) -> dict[str, tuple[str, ...]]:
     """For each input of strings, the words that the model's encoders know."""
+    graph, functions = model.graph, {body.name for body in model.functions}
     names = [x.name for x in graph.input if x.type.tensor_type.elem_type == TensorProto.STRING]
-    words: list[str] = []
-    for keys in (a for node in graph.node if names for a in node.attribute if a.name in _KEYS):
-        words += (word.decode(errors="replace") for word in (*keys.strings, *keys.t.string_data))
+    # A function may hand any of its attributes to an encoder.
+    lists = [a for body in model.functions for a in body.attribute_proto]
+    for node in every_node(model) if names else ():
+        lists += (a for a in node.attribute if a.name in _KEYS or node.op_type in functions)
+    words = [x.decode(errors="replace") for a in lists for x in (*a.strings, *a.t.string_data)]
     stored = {tensor.name for tensor in graph.initializer}
     return {name: tuple(dict.fromkeys(words)) for name in names if name not in stored}
 

@@ -12,7 +12,7 @@ from netkiln.frontends.onnx.scores import ML
 from netkiln.frontends.onnx.values import Text, Value, constant
 from netkiln.ir import Array, Node, conditions
 from netkiln.ir.errors import ModelError
-from netkiln.ir.types import FLOAT32, INT32, INT64
+from netkiln.ir.types import FLOAT32, INT32, INT64, is_float
 from netkiln.ops import Gather, build
 from netkiln.ops.build import apply, cast, where
 
@@ -116,6 +116,8 @@ def one_hot_encoder(
 ) -> Node:
     categories = _given("cats", cats_int64s, (), cats_strings)
     at = _positions(cast(x, INT64) if isinstance(x, Node) else x, categories)
+    if isinstance(x, Node) and is_float(x.dtype):  # The cast makes 0 of NaN.
+        at = where(apply("eq", x, x), at, -1)
     if not zeros:
         is_unknown = build.reduce("max", apply("lt", at, 0), range(at.rank))
         reason = "an input holds a category that the encoder does not know"

@@ -22,9 +22,14 @@ def array_feature_extractor(x: Node, indices: Node) -> Node:
     return Gather(build.axis_of(rows, -1))(rows, build.reshape(indices, (indices.type.size,)))
 
 
+def _as_float(x: Node) -> Node:
+    """Float64 stays, since rounding it first would lose its distance from a constant."""
+    return x if x.dtype == np.float64 else cast(x, FLOAT32)
+
+
 @operator("Binarizer", domains=ML)
 def binarizer(x: Node, *, threshold: float = 0) -> Node:
-    return cast(apply("lt", threshold, cast(x, FLOAT32)), x.dtype)
+    return cast(apply("lt", threshold, _as_float(x)), x.dtype)
 
 
 @operator("Normalizer", domains=ML)
@@ -37,8 +42,7 @@ def normalizer(x: Node, *, norm: str = "MAX") -> Node:
 
 @operator("Scaler", domains=ML)
 def scaler(x: Node, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Node:
-    shift, factor = (build.constant(values, FLOAT32) for values in (offset, scale))
-    return build.mul(build.sub(cast(x, FLOAT32), shift), factor)
+    return cast(build.mul(build.sub(_as_float(x), np.array(offset)), np.array(scale)), FLOAT32)
 
 
 @operator("Imputer", domains=ML)
