@@ -181,3 +181,16 @@ def test_the_other_entry_points_take_bytes():
     assert netkiln.read(data).input_types == netkiln.read(MODEL).input_types
     assert netkiln.verify(SMALL, "reference").ok
     assert netkiln.quantize(data, images).outputs.keys() == {"probabilities"}
+
+
+def test_repeated_outputs_objects_for_strings_and_none_for_a_weight():
+    model = serialized("""m (string[n] x, int64[1] w) => (int64[n] y, int64[n] y, int64[n] z)
+        <int64[1] w = {2}> {
+        y = ai.onnx.ml.LabelEncoder <keys_strings = ["3", "1"], values_int64s = [5, 7]> (x)
+        z = Mul(y, w)
+    }""")
+    ours, theirs = both(model, target="reference")
+    for feed in ({"x": [1, 3, 0]}, {"x": np.array([1, "3", np.nan], object), "w": None}):
+        assert_same(ours.run(None, feed), theirs.run(None, feed))
+    with pytest.raises(netkiln.Error, match="takes strings"):
+        ours.run(None, {"x": np.array([1, 3])})

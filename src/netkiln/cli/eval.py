@@ -14,6 +14,7 @@ from netkiln.data import datasets, files
 from netkiln.data.accuracy import Accuracy
 from netkiln.ir import Array, dims
 from netkiln.ir.errors import OptionError
+from netkiln.ir.features import Classifier
 from netkiln.ir.types import is_float
 from netkiln.report.terminal import duration, show, show_json
 from netkiln.runtime import progress
@@ -66,30 +67,28 @@ def command(
 
 def _scores(program: Program, chosen: str | None) -> str:
     classifier, names = program.features.classifier, list(program.outputs)
-    if classifier and classifier.probabilities in names and chosen in (None, _label(program)):
+    has_scores = classifier and classifier.probabilities in names
+    if classifier and has_scores and chosen in (None, _label(program, classifier)):
         return classifier.probabilities
     if chosen in names or (chosen is None and len(names) == 1):
         return chosen or names[0]
     raise OptionError(f"--scores must name one of the model's outputs: {files.listed(names)}")
 
 
-def _label(program: Program) -> str | None:
-    """The output that holds a classifier's choice. Converters to ONNX put it first."""
+def _label(program: Program, classifier: Classifier) -> str:
+    """The output that holds a classifier's choice, if any. Converters to ONNX put it first."""
     name, first = next(iter(program.outputs.items()))
-    classifier = program.features.classifier
-    return classifier and (classifier.label or (None if is_float(first.dtype) else name))
+    return classifier.label or ("" if is_float(first.dtype) else name)
 
 
 def _ranked(program: Program, answers: Mapping[str, Array], name: str) -> Array:
     """The output `name`, where a classifier's own choice is best. An SVM's scores need not say so:
     with two classes, they point the other way."""
-    scores, label, classifier = answers[name], _label(program), program.features.classifier
-    if not (classifier and name == classifier.probabilities and label in answers):
+    scores, classifier = answers[name], program.features.classifier
+    if not classifier or classifier.label or name != classifier.probabilities:
         return scores
-    chosen = answers[label].reshape(len(scores), -1, 1) == np.array(classifier.labels)
-    if chosen.size != scores.size:
-        return scores
-    return np.where(chosen.reshape(scores.shape) & (scores == scores), np.inf, scores)
+    chosen = answers.get(_label(program, classifier), np.zeros(0))[..., None] == classifier.labels
+    return np.where(chosen, np.inf, scores) if chosen.shape == scores.shape else scores
 
 
 def _batch_size(program: Program) -> int:

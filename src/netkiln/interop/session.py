@@ -92,6 +92,7 @@ class InferenceSession:
             _refined(y, inferred[y.name], names) if y.name in inferred else _described(y)
             for y in graph.output
         ]
+        self._output_names = [y.name for y in graph.output]
         self._required = {x.name for x in self._inputs if not x.type.startswith("optional")}
         tensors = ((x.name, _held(x.type).tensor_type.elem_type) for x in graph.input)
         self._dtypes = {k: helper.tensor_dtype_to_np_dtype(code) for k, code in tensors if code}
@@ -112,8 +113,9 @@ class InferenceSession:
             missing = [x.name for x in self._inputs if x.name in self._required - input_feed.keys()]
             raise MissingInputError(f"the inputs {missing} are missing from {list(input_feed)}")
         feed = {
-            name: x if type(x) is np.ndarray else self._converted(name, x)
+            name: x if type(x) is np.ndarray and x.dtype != object else self._converted(name, x)
             for name, x in input_feed.items()
+            if x is not None
         }
         if SEED in self.program.inputs:
             feed.setdefault(SEED, np.array(secrets.randbits(63)))
@@ -125,7 +127,7 @@ class InferenceSession:
                 rows = outputs[name].tolist()
                 outputs[name] = [dict(sorted(zip(keys, row, strict=True))) for row in rows]
         try:
-            return [outputs[name] for name in output_names or outputs]
+            return [outputs[name] for name in output_names or self._output_names]
         except KeyError as error:
             known = ", ".join(map(repr, outputs))
             raise InputError(f"the model has no output {error}; its outputs: {known}") from None
@@ -146,10 +148,12 @@ class InferenceSession:
         return [_CUDA, _CPU] if self.program.target == "cuda" else [_CPU]
 
     def _converted(self, name: str, value: Any) -> Any:
-        """A list takes the input's type, whatever it holds, and an `OrtValue` gives its array."""
-        if isinstance(value, list) and name in self._dtypes:
+        """Lists and objects take the input's type, and an `OrtValue` gives its array."""
+        is_text = self._dtypes.get(name) == np.dtype(object)
+        if name in self._dtypes and isinstance(value, list | np.ndarray if is_text else list):
             try:
-                return np.array(value, self._dtypes[name])
+                array = np.array(value, self._dtypes[name])
+                return array.astype(str) if is_text else array
             except (ValueError, TypeError, OverflowError) as error:
                 raise InputError(f"input {name!r} is not an array: {error}") from None
         return value.numpy() if type(value).__name__ == "OrtValue" else value

@@ -20,7 +20,7 @@ from onnx import (
 import netkiln.frontends.onnx.operators  # noqa: F401  (fills the table)
 from netkiln.frontends.context import UNSUPPORTED_ADVICE, Context
 from netkiln.frontends.files import MALFORMED
-from netkiln.frontends.onnx import extent, signature, structure, text
+from netkiln.frontends.onnx import extent, guards, signature, structure, text
 from netkiln.frontends.onnx.files import TensorReader
 from netkiln.frontends.onnx.functions import (
     check_attributes,
@@ -68,6 +68,8 @@ def import_model(model: ModelProto, name: str, tensors: TensorReader, pins: Pins
     )
     try:
         inputs.expect_decided(name)
+        for guard in guards.read(model, inputs.free | inputs.fixed):
+            context.require(guard)
         found = importer.main(graph, _Scope(_opsets(model.opset_import)), inputs, name)
     except ValueNeededError as error:
         declared = {info.name: signature.declared_type(info) for info in graph.output}

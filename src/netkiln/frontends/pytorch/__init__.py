@@ -18,6 +18,7 @@ import ml_dtypes
 import numpy as np
 from onnx import ModelProto
 
+from netkiln.frontends.onnx import guards
 from netkiln.frontends.onnx.structure import module_path
 from netkiln.ir import Array
 from netkiln.ir.errors import Error, ModelError, OptionError, UnsupportedError
@@ -26,7 +27,7 @@ try:
     import onnx_ir
     import torch
     from onnx_ir.passes.common import NameFixPass
-    from torch.export.graph_signature import ConstantArgument, OutputKind
+    from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
     from torch.utils import _pytree as pytree
 
     from netkiln.frontends.pytorch import corrections
@@ -54,7 +55,7 @@ def export(model: Any, example: Any) -> ModelProto:
         raise OptionError(
             f"{type(model).__name__} is a PyTorch module: give its inputs, as in example=(x,)"
         )
-    args, kwargs = _arguments(example)
+    args, kwargs = _arguments(model, example)
     if not any(map(_is_brevitas, model.modules())):
         return convert(_copy(model), (*args, kwargs))
 
@@ -94,12 +95,41 @@ def convert(model: Any, args: Sequence[Any] = (), name: str = "", **options: Any
     results = [y.arg for y in signature.output_specs if y.kind == OutputKind.USER_OUTPUT]
     outputs = _by_name(pytree.tree_unflatten(results, program.call_spec.out_spec))
     names = [key for key, y in outputs.items() if not isinstance(y, ConstantArgument)]
+    if isinstance(model, torch.export.ExportedProgram):
+        assumed = _guards(model, [x.name for x in exported.model.graph.inputs])
+        exported.model.metadata_props[guards.KEY] = "\n".join(assumed)
     return _named(exported.model, names)
+
+
+def _guards(program: Any, inputs: Sequence[str]) -> list[str]:
+    """The tracer took one side of each test of an open size. It takes no size to be 0 or 1, which
+    rarely matters, and would rule out a batch of one."""
+    specs = [x.arg for x in program.graph_signature.input_specs if x.kind == InputKind.USER_INPUT]
+    args, kwargs = pytree.tree_unflatten(specs, program.call_spec.in_spec)
+    parameters = program.module_call_graph[0].signature.forward_arg_names or ()
+    values = {x.name: x.meta["val"] for x in program.graph.find_nodes(op="placeholder")}
+    found = [x for x in program._guards_code if not re.search(r"!= [01]$", x)]
+    given = dict(zip(parameters, args, strict=False)) | kwargs
+    for path, x in pytree.tree_leaves_with_path(given):
+        if x.name not in inputs or not torch.is_tensor(values[x.name]):
+            continue
+        own, source = f"inputs[{inputs.index(x.name)}]", f"L{pytree.keystr(path)}"
+        starred = re.sub(r"^L\['(\w+)_(\d+)'\]", r"L['\1'][\2]", source)
+        for spelling in (source, starred, f"L['flat_args'][{specs.index(x)}]"):
+            found = [guard.replace(spelling, own) for guard in found]
+        for axis, size in enumerate(values[x.name].shape):
+            if not isinstance(size, int) and (
+                span := program.range_constraints.get(size.node.expr)
+            ):
+                found += [f"{own}.size()[{axis}] >= {span.lower}"] * bool(span.lower > 2)
+                found += [f"{own}.size()[{axis}] <= {span.upper}"] * span.upper.is_Integer
+    return found
 
 
 def run(module: Any, example: Any) -> tuple[list[Array], dict[str, Array]]:
     """The inputs of the module's export, and its outputs as PyTorch computes them."""
-    given, (args, kwargs), own = _arguments(example), _arguments(example), _copy(module)
+    given, (args, kwargs) = _arguments(module, example), _arguments(module, example)
+    own = _copy(module)
     failure = f"{type(module).__name__} fails on the example"
     with _calling_pytorch(failure), _as_written():
         result = own(*args, **kwargs)
@@ -128,10 +158,14 @@ def _is_brevitas(value: Any) -> bool:
     return type(value).__module__.startswith("brevitas.")
 
 
-def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A copy of `example`, which a module may change in place, as a call's arguments."""
+def _arguments(module: Any, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A copy of `example`, which a module may change in place, as a call's arguments.
+
+    Keywords come in the order of `forward`'s parameters, as calls by position expect.
+    """
     if isinstance(example, Mapping):
-        given: Any = (), dict(example)
+        parameters = inspect.signature(getattr(module, "_orig_mod", module).forward).parameters
+        given: Any = (), {k: example[k] for k in (*parameters, *example) if k in example}
     else:
         given = tuple(example) if isinstance(example, tuple | list) else (example,), {}
     given = pytree.tree_map_only(np.ndarray, lambda x: as_tensor(x.copy()), given)
