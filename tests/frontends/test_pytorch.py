@@ -169,22 +169,20 @@ def test_what_cannot_be_exported_is_named(torch, tmp_path):
         (lambda n, m: n > 4, (6, 2), (5, 1), (4, 2)),
         (lambda n, m: n > 4, (3, 2), (1, 9), (5, 2)),
         (lambda n, m: n % 2 == 0, (6, 2), (2, 3), (3, 2)),
-        (lambda n, m: n <= m, (2, 3), (7, 7), (5, 4)),
+        (lambda n, m: n < m, (2, 3), (7, 8), (4, 4)),
     ],
 )
 def test_sizes_that_take_another_branch_than_the_export_are_refused(
     torch, tmp_path, test, example, taken, refused
 ):
-    module = module_of(torch, lambda _, k, *xs: xs[0] + k if test(*xs[0].shape) else xs[0] - k)
+    module = module_of(torch, lambda _, k, x: x + k if test(*x.shape) else x - k)
     sizes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
-    exported = torch.export.export(
-        module, (2, torch.zeros(example)), dynamic_shapes=(None, (sizes,))
-    )
+    exported = torch.export.export(module, (2, torch.zeros(example)), dynamic_shapes=(None, sizes))
     torch.export.save(exported, tmp_path / "m.pt2")
     for model in (exported, tmp_path / "m.pt2"):
         program = netkiln.compile(model, "reference")
         assert_close(program(normal(*taken)), module(2, torch.tensor(normal(*taken))).numpy())
-        with pytest.raises(netkiln.Error, match=r"PyTorch exported the model only for .*xs_0"):
+        with pytest.raises(netkiln.Error, match=r"^PyTorch exported the model only for \(*x\.size"):
             program(normal(*refused))
 
 

@@ -107,7 +107,7 @@ class Context:
         if condition.refuted:
             raise ModelError(str(condition))
         if not condition.proven:
-            reason = f"{self.source}: {condition.reason}"
+            reason = f"{self.source}: " * bool(self.source.kind) + condition.reason
             self._blocks[-1].conditions.append(replace(condition, reason=reason))
 
     def measure(self, x: Node, bound: Dim | None = None) -> Dim:
