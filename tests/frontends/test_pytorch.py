@@ -1,5 +1,7 @@
 """Modules, exported programs and .pt2 files, with PyTorch as the oracle."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -169,21 +171,39 @@ def test_what_cannot_be_exported_is_named(torch, tmp_path):
         (lambda n, m: n > 4, (6, 2), (5, 1), (4, 2)),
         (lambda n, m: n > 4, (3, 2), (1, 9), (5, 2)),
         (lambda n, m: n % 2 == 0, (6, 2), (2, 3), (3, 2)),
+        (lambda n, m: n % 2 != 0, (5, 2), (7, 3), (4, 2)),
+        (lambda n, m: n / 2 > 2.5, (9, 2), (6, 3), (5, 2)),
+        (lambda n, m: n / m < 0.7, (2, 5), (6, 9), (7, 10)),
+        (lambda n, m: math.ceil(n / 4) * 0.5 > 1, (12, 2), (9, 3), (8, 2)),
+        (lambda n, m: math.trunc(n * 1.5) < m, (4, 8), (5, 8), (5, 7)),
+        (lambda n, m: n <= m, (2, 3), (7, 7), (5, 4)),
         (lambda n, m: n < m, (2, 3), (7, 8), (4, 4)),
     ],
 )
 def test_sizes_that_take_another_branch_than_the_export_are_refused(
     torch, tmp_path, test, example, taken, refused
 ):
-    module = module_of(torch, lambda _, k, x: x + k if test(*x.shape) else x - k)
+    module = module_of(torch, lambda _, k, *xs: xs[0] + k if test(*xs[0].shape) else xs[0] - k)
     sizes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
-    exported = torch.export.export(module, (2, torch.zeros(example)), dynamic_shapes=(None, sizes))
+    exported = torch.export.export(
+        module, (2, torch.zeros(example)), dynamic_shapes=(None, (sizes,))
+    )
     torch.export.save(exported, tmp_path / "m.pt2")
     for model in (exported, tmp_path / "m.pt2"):
         program = netkiln.compile(model, "reference")
         assert_close(program(normal(*taken)), module(2, torch.tensor(normal(*taken))).numpy())
-        with pytest.raises(netkiln.Error, match=r"^PyTorch exported the model only for \(*x\.size"):
+        with pytest.raises(
+            netkiln.Error, match=r"^PyTorch exported the model only for .*xs_0\.size"
+        ):
             program(normal(*refused))
+
+
+def test_a_guard_that_cannot_be_checked_is_refused(torch):
+    module = module_of(torch, lambda _, x: x + 1 if 2 ** x.shape[0] > 8 else x)
+    sizes = ({0: torch.export.Dim.DYNAMIC},)
+    exported = torch.export.export(module, (torch.zeros(9, 3),), dynamic_shapes=sizes)
+    with pytest.raises(netkiln.Error, match="cannot check: export it with those sizes fixed"):
+        netkiln.read(exported)
 
 
 def test_inputs_by_keyword_come_in_the_order_of_forward(torch):

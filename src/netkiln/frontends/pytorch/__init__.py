@@ -77,6 +77,8 @@ def load(path: Path) -> ModelProto:
         raise ModelError(f"{path} {problem}")
     with _calling_pytorch(f"torch.export.load cannot read {path}"), path.open("rb") as file:
         program = torch.export.load(file)
+    # With an example, the exporter would test the guards on sizes that loading has made up.
+    program.example_inputs = None
     return convert(program, name=str(path))
 
 
@@ -108,7 +110,7 @@ def _guards(program: Any, inputs: Sequence[str]) -> list[str]:
     args, kwargs = pytree.tree_unflatten(specs, program.call_spec.in_spec)
     parameters = program.module_call_graph[0].signature.forward_arg_names or ()
     values = {x.name: x.meta["val"] for x in program.graph.find_nodes(op="placeholder")}
-    found = [x for x in program._guards_code if not re.search(r"!= [01]$", x)]
+    found = [x for x in program._guards_code if not re.fullmatch(r"[^%]* != [01]", x)]
     given = dict(zip(parameters, args, strict=False)) | kwargs
     for path, x in pytree.tree_leaves_with_path(given):
         if x.name not in inputs or not torch.is_tensor(values[x.name]):
