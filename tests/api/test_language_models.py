@@ -8,6 +8,7 @@ import pytest
 import netkiln
 from benchmarks.models import FOLDER
 from tests.onnx_models import assert_close
+from tests.targets.cpu.test_export import make, saved
 
 pytestmark = [pytest.mark.peer, pytest.mark.filterwarnings("ignore")]
 
@@ -28,6 +29,15 @@ def test_greedy_decoding_of_smollm2_gives_pytorchs_first_64_tokens():
     program = netkiln.compile(generate.export(FOLDER, "f32"), state="auto", threads=1)
     tokens = generate.greedy(program, program.make_state(len(prompt) + 63), prompt)
     assert list(islice(tokens, 64)) == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("isa", ["native", "generic"])
+def test_smollm2_in_4_bits_passes_its_check(tmp_path, isa):
+    """Its random caches make the last layers chaotic, which the margins must allow for."""
+    from examples import generate
+
+    folder = saved(generate.export(FOLDER, "q4"), tmp_path / "build", state="auto", isa=isa)
+    assert "ok logits" in make(folder, "check")
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

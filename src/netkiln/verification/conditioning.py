@@ -33,8 +33,8 @@ _RUNS = ((0, 1), (0, -1), (1, 1), (2, 1), (3, 1))
 #: The largest relative noise, in units of the type's epsilon. It is several times a real error,
 #: since the worst of many elements must fit within the spread of a few runs.
 _ELEMENT_NOISE, _SUM_NOISE, _HALF_NOISE = 8, 32, 2
-#: The same for a rounding to int8, in steps.
-_INT8_NOISE = 2
+#: For a rounding to int8, the noise is this many times the real error, which is half a step.
+_INT8_NOISE = 4
 #: The type that a target's `precision` option rounds a product's operands to.
 _OPERAND_TYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "tf32": np.float16}
 #: A large tensor repeats this many random numbers. It is a prime, so that no axis lines up with it.
@@ -75,11 +75,13 @@ class Conditioning:
         has_steps = not all(is_float(y.dtype) for y in exact.values())
         for run, (seed, sign) in enumerate(_RUNS if self._is_noisy else ()):
             self._random, self._sign = np.random.default_rng(seed), sign
+            # The run that truly rounds has only the real error, so what it moves is scaled up.
+            gain = _INT8_NOISE if self.is_opposite and "int8" in self._precision else 1
             spill.release()
             with suppress(InputError):  # Noise may push an index or a size out of range.
                 for name, y in reference.run(self._graph, feed).items():
                     if name in exact and y.shape == exact[name].shape:
-                        _widen(spreads[name], y, exact[name])
+                        _widen(spreads[name], y, exact[name], gain)
             within = (spreads[k] <= tolerances.allowance(y, tolerance) for k, y in exact.items())
             if tolerance and run == has_steps and all(map(np.all, within)):
                 return {name: np.zeros(y.shape) for name, y in exact.items()}
@@ -179,13 +181,13 @@ class _Int8Product(Op):
         if self.source.is_opposite:
             noisy = np.rint(x / steps) * steps
         else:
-            noisy = (x + _INT8_NOISE * steps * self.source.draw(x.shape)).astype(x.dtype)
+            noisy = (x + _INT8_NOISE / 2 * steps * self.source.draw(x.shape)).astype(x.dtype)
         return matmul(np.where(np.isfinite(noisy), noisy, x), w)
 
 
-def _widen(spread: Array, y: Array, exact: Array) -> None:
+def _widen(spread: Array, y: Array, exact: Array, gain: int) -> None:
     for piece in slices(y, -1):
-        spread[piece] = np.maximum(spread[piece], tolerances.gaps(y[piece], exact[piece]))
+        spread[piece] = np.maximum(spread[piece], gain * tolerances.gaps(y[piece], exact[piece]))
 
 
 def _is_packed(node: Node) -> bool:

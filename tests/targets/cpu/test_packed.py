@@ -173,7 +173,7 @@ def test_the_margins_allow_for_small_values_that_an_outlier_clears():
     weights.raw_data, scales.raw_data = b"\xff" * 4096, np.ones(256, np.float32).tobytes()
     x = np.float32(np.tile([127, -127, *[0.49] * 30], (1, 64)))
     (margin,) = conditioning.margins(netkiln.read(model), {"x": x}, "int8").values()
-    assert (margin >= 7 * x.sum()).all()
+    assert (margin >= 3 * 7 * x.sum()).all()
 
 
 @pytest.mark.slow
