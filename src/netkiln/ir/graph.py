@@ -48,7 +48,7 @@ class Nested(Op):
         """The sizes that it counts up for its bodies, each with the number of values it takes."""
         return {}
 
-    @property
+    @cached_property
     def size_names(self) -> frozenset[str]:
         """Those that its bodies mention too, less those that it counts."""
         inner = (node.op.size_names for body in self.bodies for node in body.nodes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, Self
 
@@ -37,14 +38,14 @@ class Op:
 
     def bind(self, sizes: Mapping[str, Dim]) -> Self:
         """This operator with open sizes replaced in all its attributes."""
-        return _bind(self, sizes) if sizes else self
+        return _bind(self, sizes) if sizes and self.is_open else self
 
     @property
     def is_open(self) -> bool:
         """Whether an attribute depends on an open size."""
         return bool(self.size_names)
 
-    @property
+    @cached_property
     def size_names(self) -> frozenset[str]:
         """The sizes that it mentions."""
         return size_names(self)

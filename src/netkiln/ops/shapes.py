@@ -9,6 +9,8 @@ from netkiln.ir.errors import ModelError
 
 def simplest(*alike: Dim) -> Dim:
     """Of dimensions that must be equal, the one that is easiest to reason about."""
+    if len(set(alike)) == 1:
+        return alike[0]
     return min(alike, key=lambda dim: (not isinstance(dim, int), len(str(dim)), str(dim)))
 
 
