@@ -18,6 +18,7 @@ from netkiln.ir.sources import Constant
 from netkiln.ir.types import BOOL, FLOAT32, INT32, INT64, is_float, is_integer
 from netkiln.ops import build
 from netkiln.ops.composites import Composite
+from netkiln.ops.elementwise import Cast
 from netkiln.ops.indexing import Gather
 from netkiln.ops.products import MatMul
 from netkiln.ops.shapes import broadcast_shapes, expect, replaced
@@ -214,7 +215,10 @@ def _at(values: Array, blocks: list[Array]) -> Array:
 
 def allows_int8(node: Node) -> bool:
     """Whether `node` is a matrix product that the model lets round its rows to int8."""
-    weights = node.inputs[1].op if isinstance(node.op, MatMul) else None
+    if not isinstance(node.op, MatMul):
+        return False
+    w = node.inputs[1]
+    weights = w.inputs[0].op if w.op == Cast(FLOAT32) else w.op  # As a float16 model is read.
     return isinstance(weights, BlockDequantize) and weights.int8_products
 
 
