@@ -10,7 +10,7 @@ import numpy as np
 
 from netkiln.codegen.places import Buffer
 from netkiln.ir import Dim, dims
-from netkiln.ir.arrays import rows_in_pieces
+from netkiln.ir.arrays import release, rows_in_pieces
 from netkiln.runtime import spill
 
 ALIGNMENT = 64
@@ -104,6 +104,8 @@ def pack_weights(buffers: Iterable[Buffer]) -> tuple[bytes, dict[Buffer, int]]:
             for piece in rows_in_pieces(buffer.value):
                 block.write(data := np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
                 digest.update(data)
+                if piece.flags.c_contiguous:  # Any other shares its pages with the next.
+                    release(piece)
             block.write(bytes(-block.tell() % ALIGNMENT))
             offsets[buffer] = places.setdefault(digest.digest(), start)
             if offsets[buffer] != start:

@@ -100,7 +100,7 @@ class Origin:
         elif graph is None:
             from netkiln.frontends.coreml import files
 
-            model = {**files.copy(self.model)}
+            model = files.copy(self.model)
         else:
             return {}  # A Core ML input cannot be empty.
         settings = {"model": next(iter(model)), "target": self.target, "options": self.options}

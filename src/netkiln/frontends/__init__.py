@@ -15,7 +15,7 @@ from netkiln.ir.errors import ModelError, OptionError
 from netkiln.ir.files import as_path
 from netkiln.ir.limits import admit, limited
 from netkiln.passes.half_precision import compute_in_float32
-from netkiln.runtime import progress
+from netkiln.runtime import progress, spill
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -78,7 +78,7 @@ def converted(model: Model, example: Any = None) -> Model:
 def read_pinned(model: Model, pins: Pins, limits: object = None) -> Graph:
     name = as_path(model, "model") if isinstance(model, str | PathLike) else "the model"
     try:
-        with limited(limits), progress.task("Reading"):
+        with limited(limits), progress.task("Reading"), spill.folding():
             return compute_in_float32(_read(model, pins))
     except MemoryError:
         raise ModelError(f"there is not enough memory to read {name}") from None

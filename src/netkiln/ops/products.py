@@ -96,7 +96,7 @@ def _product_type(x: Node, w: Node, shape: Shape, terms: Dim, padded: bool) -> T
         return TensorType(x.dtype, shape)
     values = x.range | Range(0, 0) if padded else x.range
     if isinstance(w.op, Constant) and w.dtype.itemsize <= 4 and w.op.value.size:
-        columns = w.op.value.reshape(-1, *dims.static((terms, w.shape[-1])))
+        columns = w.op.evaluate().reshape(-1, *dims.static((terms, w.shape[-1])))
         ups = np.maximum(columns, 0).sum(1, dtype=INT64).astype(object)
         downs = np.minimum(columns, 0).sum(1, dtype=INT64).astype(object)
         low = (ups * values.low + downs * values.high).min()
@@ -175,14 +175,16 @@ class Conv(Op):
         yield from self.window.requires(x)
 
     def evaluate(self, *inputs: Array) -> Array:
-        x, w = _summable(*inputs)
+        (x, _), w = _summable(inputs[0], inputs[1][..., :0]), inputs[1]
         shape = (len(x), *dims.static(self.window.positions(x.shape[1:-1])), w.shape[-1])
         pixels, (channels, filters) = prod(shape[:-1]), w.shape[-2:]
         sums = np.zeros((self.groups, pixels, filters // self.groups), x.dtype)
         for tap, seen in self.window.taps(x, np.zeros((), x.dtype)):
             rows = seen.reshape(pixels, self.groups, channels).swapaxes(0, 1)
             weights = w[tap].reshape(channels, self.groups, filters // self.groups).swapaxes(0, 1)
-            sums += rows * weights if channels == 1 else rows @ np.ascontiguousarray(weights)
+            for piece in slices(weights, -1, _LEAST_COLUMNS):
+                own = weights[piece].astype(x.dtype, order="C")
+                sums[piece] += rows * own if channels == 1 else rows @ own
         return _narrowed(sums.swapaxes(0, 1).reshape(shape), *inputs)
 
 

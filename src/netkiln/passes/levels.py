@@ -5,12 +5,27 @@ from dataclasses import replace
 import numpy as np
 
 from netkiln.ir import Graph, Node, Range, Shared, dims, rewrite
-from netkiln.ir.types import is_float
-from netkiln.ops import Cast, Constant, Conv, Dequantize, Map, MatMul, Pad, Quantize, build
+from netkiln.ir.types import FLOAT32, is_float
+from netkiln.ops import (
+    BlockDequantize,
+    Cast,
+    Constant,
+    Conv,
+    Dequantize,
+    Gather,
+    Map,
+    MatMul,
+    Pad,
+    Quantize,
+    build,
+)
 from netkiln.ops.quantized import Rounding
 from netkiln.passes import broadcasting
 from netkiln.passes.patterns import is_all, value_of
+from netkiln.runtime import spill
 
+#: A matrix of this many weights is too large for the cache as floats.
+_STAYS_QUANTIZED = 1 << 19
 _BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 _ROUNDINGS: dict[str, Rounding] = {"round": "even", "floor": "down", "ceil": "up", "trunc": "in"}
 _SPELLING = ("min", "max", *_ROUNDINGS)
@@ -19,13 +34,42 @@ _SPELLING = ("min", "max", *_ROUNDINGS)
 def _as_float(node: Node) -> Node:
     if not isinstance(node.op, Dequantize):
         return node
-    return build.constant(node.op.evaluate(*(np.asarray(value_of(x)) for x in node.inputs)))
+    weights = node.op.evaluate(*(np.asarray(value_of(x)) for x in node.inputs))
+    return build.constant(spill.folded(weights))
+
+
+def _is_large_matrix(w: Node) -> bool:
+    is_matrix = isinstance(w.op, Dequantize) and w.rank == 2 and w.dtype == FLOAT32
+    return is_matrix and dims.at_most(_STAYS_QUANTIZED, w.type.size)
+
+
+def _in_blocks(w: Node) -> Node:
+    """The same weights, in the form that a target can keep packed. Pruned ones it can skip."""
+    levels, scale = (broadcasting.aligned(x.op.evaluate(), 2) for x in w.inputs)
+    if 2 * np.count_nonzero(levels) < levels.size:
+        return _as_float(w)
+    block = tuple(n // count for n, count in zip(levels.shape, scale.shape, strict=True))
+    zero_point = np.zeros((), FLOAT32)
+    if w.inputs[0].range.bits == 9:  # Bytes, less a zero point for each channel.
+        least = levels.min(tuple(axis for axis in (0, 1) if block[axis] > 1), keepdims=True)
+        levels, zero_point = spill.folded(levels - least), -least.astype(FLOAT32)
+    return BlockDequantize(block)(*map(build.constant, (levels, scale, zero_point)))
+
+
+def _picked(table: Node, picks: Node) -> Node:
+    """Rows of a quantised table, which are scaled once they are picked."""
+    levels, scale = table.inputs[0], broadcasting.aligned(np.asarray(value_of(table.inputs[1])), 2)
+    own = Gather(0)(build.constant(scale), picks) if len(scale) > 1 else build.constant(scale[0])
+    return build.mul(build.cast(Gather(0)(levels, picks), FLOAT32), own)
 
 
 def as_floats(graph: Graph) -> Graph:
-    """The graph with plain constants for the quantised weights of floating-point layers."""
+    """The graph with plain constants for the quantised weights of floating-point layers, but
+    for its large matrices."""
 
     def rule(node: Node, shared: Shared) -> Node | None:
+        if _is_large_matrix(node):
+            return _in_blocks(node)
         return _as_float(node) if isinstance(node.op, Dequantize) else None
 
     quantised = any(isinstance(node.op, Dequantize) for node in graph.nodes)
@@ -33,10 +77,13 @@ def as_floats(graph: Graph) -> Graph:
 
 
 def fold_weights(node: Node, shared: Shared) -> Node | None:
-    """Quantised constants stay integers on their way to a product. Other readers get floats."""
+    """Quantised constants stay integers on their way to a product, as do large tables. Other
+    readers get floats."""
     if isinstance(node.op, Conv | MatMul):
         return None
     match node:
+        case Node(Gather(0), [table, picks]) if _is_large_matrix(table):
+            return _picked(table, picks)
         case Node(op, [Node(Dequantize(), [levels, Node(Constant(scale))]), *fill]):
             static = dims.is_static(node.shape) and not op.is_open
             if op.is_view and static:

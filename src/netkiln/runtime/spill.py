@@ -73,9 +73,13 @@ class Spiller:
 
 
 @contextmanager
-def folding(graph: Graph) -> Iterator[None]:
-    """Spills what is `folded` of a large graph, since a rewrite holds every result to its end."""
-    token = _folds.set(Spiller(_LARGE_MODEL) if _large_constants(graph) else None)
+def folding(graph: Graph | None = None) -> Iterator[None]:
+    """Spills what is `folded` of a large graph, since a rewrite holds every result to its end.
+
+    With no graph yet, it starts once there has been enough.
+    """
+    is_large = graph is not None and bool(_large_constants(graph))
+    token = _folds.set(Spiller(_LARGE_MODEL * is_large) if is_large or graph is None else None)
     try:
         yield
     finally:

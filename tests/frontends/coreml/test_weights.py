@@ -141,3 +141,17 @@ def test_a_large_palettised_matrix_stays_packed(groups):
     compiled = netkiln.compile(program(body, x.shape, version="iOS18"))
     assert compiled.report["weight_bytes"] < 0.6 * indices.size
     assert_close(compiled(x), x @ w.T)
+
+
+@pytest.mark.parametrize(
+    "step", [palette(4), linear(), linear(granularity="per_block", block_size=32)]
+)
+def test_a_float16_programs_large_matrix_stays_packed(step):
+    (compress, config), w = step, random(128, 160)
+    how = {"compute_precision": ct.precision.FLOAT16, "pass_pipeline": None}
+    model = program(lambda x: mb.linear(x=x, weight=w), (160, 160), version="iOS18", **how)
+    model = compress(model, optimize.OptimizationConfig(config))
+    [expanded] = optimize.get_weights_metadata(optimize.decompress_weights(model), 1000).values()
+    compiled = netkiln.compile(model)
+    assert compiled.report["weight_bytes"] < 1.2 * w.size
+    assert_close(compiled(np.eye(160)), expanded.val.T.astype(np.float32), 1e-3)

@@ -7,21 +7,26 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from onnx.helper import make_node as node
 
 import netkiln
-from netkiln import reference
+from netkiln import passes, reference
 from netkiln.ir import Graph
 from netkiln.ir.errors import InputError
 from netkiln.ops import MatMul, build
 from netkiln.ops.quantized import unscaled
 from netkiln.passes import split_products
+from netkiln.targets.cpu import machine
 from netkiln.targets.cpu.isa import INSTRUCTION_SETS, runnable
+from netkiln.targets.cpu.kernels import selection
 from netkiln.verification import conditioning
 from tests.onnx_models import (
     assert_close,
+    assert_close_to_largest,
     make_model,
     normal,
+    one_operator,
     run_onnxruntime,
     side_by_side,
 )
@@ -166,6 +171,17 @@ def test_int8_rows_are_as_near_as_onnxruntimes_and_verify():
     assert netkiln.verify(model, feed={"x": x}).ok
 
 
+def test_a_float16_model_with_int8_rows_verifies():
+    model, _ = n_bits(256, 40, level=4, rows=9)
+    scales, x = model.graph.initializer[1], np.float16(normal(9, 256))
+    scales.CopyFrom(numpy_helper.from_array(np.float16(numpy_helper.to_array(scales)), "scales"))
+    model.graph.input[0].type.tensor_type.elem_type = scales.data_type
+    assert_close_to_largest(
+        netkiln.compile(model).run({"x": x}), run_onnxruntime(model, {"x": x}), 2e-2
+    )
+    assert netkiln.verify(model).ok
+
+
 def test_the_margins_allow_for_small_values_that_an_outlier_clears():
     """Rounding takes each of them down, so that their errors add up where noise would cancel."""
     model, _ = n_bits(2048, 4, level=4, rows=1)
@@ -200,6 +216,88 @@ def test_the_reference_unpacks_large_weights_in_parts(bits, monkeypatch):
     assert sum(x.op == MatMul() for x in parts.nodes) == 3
     for form in (graph, parts):
         assert_close(reference.run(form, feed)["y"], np.float32(np.float64(feed["x"]) @ w), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_the_reference_unpacks_only_the_rows_that_it_looks_up(dtype, monkeypatch):
+    monkeypatch.setattr(split_products, "_PART", 1000)
+    rng, how = np.random.default_rng(0), {"block_size": 32, **MICROSOFT}
+    levels, zeros = (rng.integers(0, 256, (101, n), np.uint8) for n in (32, 1))
+    weights = {"w": levels, "scales": normal(101, 2).astype(dtype), "zeros": zeros}
+    lookup = node("GatherBlockQuantized", ["w", "i", "scales", "zeros"], ["y"], **how)
+    model = make_model([lookup], {"i": (np.int64, ("batch", 3))}, weights=weights)
+    graph = split_products.split_products(netkiln.read(model))
+    feed = {"i": np.int64([[0, 100, -1], [17, -101, 40]])}
+    trace = list(reference.trace(graph, feed))
+    assert max(y.size for _, y in trace) == levels.size
+    assert_close(reference.run(graph, feed), run_onnxruntime(model, feed), 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_bytes_with_a_scale_for_each_channel_stay_bytes(dtype, monkeypatch, tmp_path):
+    monkeypatch.setattr(passes.levels, "_STAYS_QUANTIZED", 1000)
+    monkeypatch.setattr(split_products, "_PART", 5000)
+    rng, limits, weights = np.random.default_rng(0), np.iinfo(dtype), {}
+    for name, shape, count in (("table", (21, 256), 21), ("w", (256, 96), 96), ("v", (64, 96), 64)):
+        levels, zeros = (rng.integers(limits.min, limits.max + 1, n, dtype) for n in (shape, count))
+        zeros *= dtype == np.uint8
+        weights |= {f"{name}0": levels, f"{name}1": normal(count) / 100, f"{name}2": zeros}
+    nodes = [
+        node("DequantizeLinear", [f"{name}{i}" for i in range(3)], [name], axis=axis)
+        for name, axis in (("table", 0), ("w", 1), ("v", 0))
+    ]
+    nodes += [
+        node("Gather", ["table", "i"], ["x"]),
+        node("MatMul", ["x", "w"], ["y"]),
+        node("Gemm", ["y", "v"], ["z"], transB=1),
+    ]
+    model = make_model(nodes, {"i": (np.int64, ("rows",))}, ["x", "y", "z"], weights)
+    program, feed = netkiln.compile(model), {"i": np.int64([3, 20, 0, -1, -21, 7, 7])}
+    assert program.report["weight_bytes"] < 1.3 * model.ByteSize()
+    assert_close(program.run(feed), run_onnxruntime(model, feed))
+    assert netkiln.verify(model, feed=feed).ok
+    program.save(tmp_path / "build")
+
+
+def convolution(shape, size, dtype=np.float16, filters=531, **attributes):
+    """A float32 convolution whose weights were once of `dtype`."""
+    w = normal(filters, shape[1], *size).astype(dtype).astype(np.float32)
+    return one_operator("Conv", normal(*shape), w, normal(filters), **attributes)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_convolutions_of_a_few_pixels_keep_their_weights_in_16_bits(isa):
+    model = side_by_side([
+        convolution((1, 96, 2, 2), (3, 3), pads=[1, 1, 1, 1]),
+        convolution((1, 288, 3, 7), (2, 3), strides=[2, 1], dilations=[1, 2], filters=77),
+        convolution((2, 2080, 3), (1,), ml_dtypes.bfloat16, strides=[2]),
+        convolution((1, 64, 1, 1), (1, 1)),
+        convolution((1, 64, 3, 3), (1, 1)),
+    ])  # fmt: skip
+    program = netkiln.compile(model, isa=isa, threads=2)
+    assert sum(kind.endswith("float16") for kind in kinds(program)) == 4
+    feed = {name: normal(*x.shape) for name, x in program.inputs.items()}
+    feed["1/x"][0, 5, 0, 0], feed["1/x"][0, 7, 2, 1], feed["2/x"][1, 9, 2] = np.inf, np.nan, np.nan
+    expected = run_onnxruntime(model, feed)
+    assert_close(program.run(feed), expected)
+    assert_close(reference.run(lowered(netkiln.read(model), isa=isa), feed), expected)
+
+
+def test_a_large_models_weights_at_most_double(monkeypatch):
+    """Each of these grows more for Winograd, where that is allowed."""
+    w = np.random.default_rng(0).integers(-127, 128, (64, 64, 3, 3), np.int8)
+    image, pads = (1, 64, 28, 28), [1, 1, 1, 1]
+    floats = convolution(image, (3, 3), filters=64, pads=pads)
+    integers = one_operator("ConvInteger", np.ones(image, np.uint8), w, pads=pads)
+
+    def growth(model, stored):
+        graph = lowered(netkiln.read(model), isa="avx2")
+        return machine.weight_bytes(graph) / stored
+
+    assert growth(floats, 2 * w.size) > 3 and growth(integers, w.size) > 3
+    for module in (machine, selection):
+        monkeypatch.setattr(module, "LARGE_MODEL", 1000)
+    assert growth(floats, 2 * w.size) < 2.1 and growth(integers, w.size) < 2.1
 
 
 def test_repeated_layers_share_their_code(tmp_path):

@@ -86,13 +86,17 @@ def unwrap(model: Any) -> tuple[Message, Weights]:
     return model.get_spec(), Weights(Path(model.weights_dir) if model.weights_dir else None)
 
 
-def copy(model: Any) -> dict[str, bytes]:
+def copy(model: Any) -> dict[str, bytes | Path]:
     """The files of a copy of a model on disk or in memory. `load` opens the first."""
-    path = Path(model) if isinstance(model, str | PathLike) else None
-    spec, weights = load(path) if path else unwrap(model)
-    blobs = weights.folder.glob("*.bin") if weights.folder and not (path and path.is_file()) else ()
-    named = {f"weights/{file.name}": file.read_bytes() for file in sorted(blobs)}
-    return {"model.mlmodel": spec.SerializeToString(deterministic=True), **named}
+    root: bytes | Path
+    if isinstance(model, str | PathLike):
+        root = _root_model(path) if (path := Path(model)).is_dir() else path
+        folder = root.parent / "weights" if path.is_dir() else None
+    else:
+        spec, weights = unwrap(model)
+        root, folder = spec.SerializeToString(deterministic=True), weights.folder
+    blobs = sorted(folder.glob("*.bin")) if folder else []
+    return {"model.mlmodel": root, **{f"weights/{file.name}": file for file in blobs}}
 
 
 def enum_name(message: Message, field: str) -> str:

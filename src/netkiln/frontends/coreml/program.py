@@ -12,11 +12,13 @@ from netkiln.frontends.coreml.context import Context, at
 from netkiln.frontends.coreml.files import Message
 from netkiln.frontends.coreml.operators import control
 from netkiln.frontends.coreml.operators.registry import OPERATORS, Value
-from netkiln.ir import Node, Source, limits
+from netkiln.ir import Node, Source, dims, limits
 from netkiln.ir.errors import ModelError
 from netkiln.ir.types import is_float
-from netkiln.ops import build
+from netkiln.ops import BlockDequantize, build
+from netkiln.ops.quantized import LARGE_MATRIX
 from netkiln.passes.fold import folded
+from netkiln.runtime import spill
 
 _STRUCTURAL = ("const", "classify", "cond", "while_loop", "write_state")
 
@@ -145,10 +147,17 @@ class _Reader:
         if array.dtype.kind == "U":
             return array
         self._context.rounded |= is_float(array.dtype) and array.itemsize < 4
-        return build.constant(array.astype(values.working_type(array.dtype), copy=False))
+        return build.constant(
+            spill.folded(array.astype(values.working_type(array.dtype), copy=False))
+        )
 
     def _rounded(self, y: Node, tensor: Message) -> Node:
-        """Decompressed weights are rounded to their declared type, as they are on a device."""
+        """Decompressed weights are rounded to their declared type, as they are on a device.
+
+        Large ones that stay packed are not, like any other result between two operations.
+        """
+        if isinstance(y.op, BlockDequantize) and dims.at_most(LARGE_MATRIX, y.type.size):
+            return y
         dtype = values.stored_type(tensor)
         rounded = build.cast(build.cast(y, dtype), values.working_type(dtype))
         return y if rounded is y else folded(rounded)

@@ -12,6 +12,7 @@ from netkiln.passes import broadcasting
 from netkiln.passes.orders import plain
 from netkiln.passes.streamline.affine_forms import Affine, whole
 from netkiln.passes.streamline.chains import View, through
+from netkiln.runtime import spill
 
 #: The widest activations and weights that a product takes.
 MAX_BITS = 16
@@ -152,6 +153,5 @@ def stored(levels: Array) -> Node:
     values = Range.of_values(levels)
     if not values.within(INT16_VALUES):
         raise NotIntegerError("its weights need over 16 bits. Use narrower or signed weights")
-    return build.constant(
-        np.ascontiguousarray(levels, np.int8 if values.within(INT8_VALUES) else np.int16)
-    )
+    dtype = np.int8 if values.within(INT8_VALUES) else np.int16
+    return build.constant(spill.folded(np.ascontiguousarray(levels, dtype)))

@@ -13,6 +13,8 @@ from netkiln.targets.cpu.options import Options, Sparsity
 _RESIDENT_BYTES = 4 << 20
 #: The bytes a cycle at which weights arrive from that cache, and from memory.
 _RESIDENT_RATE, _MEMORY_RATE = 20, 8
+#: Past this many bytes of weights, a build's stay within twice the model's, at some cost in speed.
+LARGE_MODEL = 90_000_000
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Machine:
     weight_rate: int
     precision: str
     sparsity: Sparsity
+    has_large_model: bool
 
     @staticmethod
     def of(options: Options, graph: Graph) -> "Machine":
@@ -31,12 +34,14 @@ class Machine:
         Of several, this is the one that runs here.
         """
         chosen = isa.find(isa.at_home(options.levels))
+        size = weight_bytes(graph)
         return Machine(
             chosen,
             options.threads or (1 if chosen is isa.WASM else cores()),
-            _RESIDENT_RATE if weight_bytes(graph) <= _RESIDENT_BYTES else _MEMORY_RATE,
+            _RESIDENT_RATE if size <= _RESIDENT_BYTES else _MEMORY_RATE,
             options.precision if chosen.has_bf16 else "f32",
             Sparsity.of(options.sparse),
+            size > LARGE_MODEL,
         )
 
     @property

@@ -15,6 +15,7 @@ from netkiln.ir.errors import ModelError
 from netkiln.ir.types import FLOAT32
 from netkiln.ops import build
 from netkiln.ops.shapes import expect
+from netkiln.runtime import spill
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Layer:
         self.context.rounded |= not stored.floatValue
         if values.size != prod(shape) and (-1 not in shape or not values.size):
             raise ModelError(f"it has {values.size} weights where its sizes call for {list(shape)}")
-        return build.constant(values.reshape(shape))
+        return build.constant(spill.folded(values.reshape(shape)))
 
     def bias(self, count: int) -> Node | None:
         return self.weights(self.params.bias, count) if self.params.hasBias else None

@@ -1,4 +1,4 @@
-"""Compressed weights. All expand, but blocks with scales and large matrices with palettes."""
+"""Compressed weights. All expand, but blocks with scales, and large matrices."""
 
 from collections.abc import Sequence
 from math import prod
@@ -29,15 +29,16 @@ def constexpr_affine_dequantize(
     if shape:
         shape[axis] = -1
     scale, zero_point = np.broadcast_arrays(scale.reshape(shape), zero_point.reshape(shape))
-    return folded(_scaled(quantized_data, scale, zero_point))
+    return constexpr_blockwise_shift_scale(quantized_data, scale, zero_point)
 
 
 @operator
 def constexpr_blockwise_shift_scale(data: Array, scale: Array, offset: Array | None = None) -> Node:
-    """Weights with a scale for each channel are plain floats, into which a batch norm can fold."""
+    """Filters with a scale each are plain floats, into which a batch norm can fold."""
     weights = _scaled(data, scale, offset)
     blocked = any(1 < m < n for m, n in zip(scale.shape, data.shape, strict=True))
-    return weights if blocked else folded(weights)
+    is_matrix = data.ndim == 2 and data.size >= LARGE_MATRIX
+    return weights if blocked or is_matrix else folded(weights)
 
 
 @operator

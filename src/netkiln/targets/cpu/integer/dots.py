@@ -174,8 +174,11 @@ def is_depthwise(node: Node) -> bool:
     return channels > 1 and (node.inputs[0].shape[-1], node.shape[-1]) == (channels, channels)
 
 
-def choose(node: Node, isa: InstructionSet) -> Dot | None:
-    """The fastest exact dot product for an integer product, if there is one."""
+def choose(node: Node, isa: InstructionSet, may_grow: bool) -> Dot | None:
+    """The fastest exact dot product for an integer product, if there is one.
+
+    Unless they `may_grow`, weights take two bytes at most, which rules out Winograd's.
+    """
     x, w = node.inputs
     values = _values(node)
     if not w.range.within(Range.of_type(_INT16)):
@@ -191,7 +194,7 @@ def choose(node: Node, isa: InstructionSet) -> Dot | None:
         if _pays(planes, kind == "masked_bits", w.op.value.shape[-2], isa):
             return Dot(kind, planes.base, planes.burst, planes)
     kind = "signed_bytes" if isa.signed_bytes else "unsigned_bytes"
-    base, axes = _base(values, _TYPES[kind][0]), winograd.best_axes(node)
+    base, axes = _base(values, _TYPES[kind][0]), winograd.best_axes(node) if may_grow else 0
     if base is not None and w.range.within(Range.of_type(_INT8)):
         largest = max(abs(values.low - base), abs(values.high - base))
         burst = Range.of_type(_INT16).high // max(2 * largest * max(-w.range.low, w.range.high), 1)

@@ -111,7 +111,7 @@ def _dot(node: Node, machine: Machine) -> Dot | None:
         return None
     if isinstance(node.op, Conv) and (node.rank < 3 or not dims.is_static(node.inputs[1].shape)):
         return None
-    return dots.choose(node, machine.isa)
+    return dots.choose(node, machine.isa, may_grow=not machine.has_large_model)
 
 
 def _takes_steps(node: Node, dot: Dot) -> bool:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from netkiln.ir import Graph, Node, Shared, rewrite
-from netkiln.ir.types import FLOAT32
-from netkiln.ops import Conv, MatMul
+from netkiln.ir.arrays import BFLOAT16, FLOAT16, exact_type
+from netkiln.ir.types import FLOAT32, is_half
+from netkiln.ops import Constant, Conv, MatMul
 from netkiln.passes import identities, layout
 from netkiln.passes.affine import before_jumps
 from netkiln.runtime import spill
@@ -17,7 +18,7 @@ from netkiln.targets.cpu.kernels import (
     winograd,
     zero_skipping,
 )
-from netkiln.targets.cpu.machine import Machine, weight_bytes
+from netkiln.targets.cpu.machine import LARGE_MODEL, Machine, weight_bytes
 
 #: The model is rough, so the direct kernel stays unless another promises this much less.
 _MARGIN = 0.9
@@ -37,8 +38,7 @@ def lower(graph: Graph, machine: Machine) -> Graph:
         return [direct, *zero_skipping.offers(node, machine), *rounded]
 
     convolutions = [x for x in graph.nodes if isinstance(x.op, Conv) and x.dtype == FLOAT32]
-    allowance = _GROWTH_SHARE * weight_bytes(graph) + _GROWTH_BYTES
-    grants = _grants([*map(dense_offers, convolutions)], allowance)
+    grants = _grants([*map(dense_offers, convolutions)], _allowance(graph, convolutions))
     granted = {(x.inputs[1].op, x.shape): n for x, n in zip(convolutions, grants, strict=True)}
 
     def cheapest(node: Node, shared: Shared) -> Node | None:
@@ -56,6 +56,18 @@ def lower(graph: Graph, machine: Machine) -> Graph:
     # Neighbouring channel-first layers hand their results on as they are.
     graph = rewrite(layout.cancel_transposes(rewrite(graph, identities.RULES)), identities.RULES)
     return rewrite(graph, [planar_lowering.absorb_view])
+
+
+def _allowance(graph: Graph, convolutions: Sequence[Node]) -> float:
+    """The bytes that the weights may grow by. Floats of 16 bits have doubled already."""
+    size = weight_bytes(graph)
+    allowance = _GROWTH_SHARE * size + _GROWTH_BYTES
+    if size <= LARGE_MODEL:
+        return allowance
+    operands = {x.inputs[1] for x in convolutions}
+    weights = (w.op.evaluate() for w in operands if isinstance(w.op, Constant))
+    stored = size - sum(w.nbytes // 2 for w in weights if is_half(exact_type(w, BFLOAT16, FLOAT16)))
+    return allowance if stored <= LARGE_MODEL else min(allowance, 2 * stored - size)
 
 
 def _best(offers: Sequence[Offer], room: int) -> Offer:

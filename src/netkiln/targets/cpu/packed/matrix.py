@@ -94,6 +94,8 @@ class Matrix:
             first, end = panel * packing.columns, min((panel + step) * packing.columns, count)
             own = (self._of_blocks(head, first, end) for head in heads)
             packing.fill(result[:, panel : panel + step], *own, self._bytes(first, end))
+            if self.levels.flags.c_contiguous:
+                release(self.levels)
         release()
         if self.palettes is None:
             return packing, [build.constant(result)]

@@ -1,4 +1,4 @@
-"""Matrix products with packed weights.
+"""Matrix products and convolutions with packed weights.
 
 A few rows meet weights that are unpacked in registers. For more, each panel is unpacked once for a
 block of rows, and the float32 micro-kernel does the rest. Rows in int8 always take the first way.
@@ -6,13 +6,14 @@ block of rows, and the float32 micro-kernel does the rest. Rows in int8 always t
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
 from netkiln.codegen import indices
 from netkiln.codegen.fusion import Access
 from netkiln.codegen.scalar import Frame
-from netkiln.ir import Array, Node, dims
+from netkiln.ir import Array, Dim, Node, dims
 from netkiln.ir.dims import ceil_div
 from netkiln.targets.cpu.gemm.driver import Driver
 from netkiln.targets.cpu.gemm.problem import MAX_CHAIN, Problem, Tile, evened
@@ -22,7 +23,7 @@ from netkiln.targets.cpu.packed.int8_rows import Int8Rows
 from netkiln.targets.cpu.packed.layout import HEADER, Packing
 
 #: Up to this many rows, unpacking a weight again costs less than storing and loading it.
-_FEW_ROWS = 4
+FEW_ROWS = 4
 #: A tile keeps a general register for each row's pointer.
 _MAX_ROWS = 12
 #: The tiles that share the cost of unpacking a panel.
@@ -42,7 +43,7 @@ class PackedProduct(CpuOp):
         if self.int8:
             rounded = self.int8.values(others.pop())[..., : x.shape[-1]]
             x = np.where(np.isfinite(rounded).all(-1, keepdims=True), rounded, x)
-        w = self.packing.unpack(strips, *others)[: self.problem.columns, : x.shape[-1]]
+        w = self.packing.unpack(strips, *others)[: self.problem.columns, : self.problem.depth]
         return self.problem.multiply(x, w.T).reshape(dims.static(self.result.shape))
 
     def access(self, operand: int) -> Access:
@@ -54,13 +55,15 @@ class PackedProduct(CpuOp):
         cycles = (
             work // (self.packing.lanes * (4 if self.int8 else 2)) + size // machine.weight_rate
         )
-        kind = f"matmul {driver.tile} {self.packing.name}" + " by int8" * bool(self.int8)
+        kind = f"{'conv' if self.problem.window else 'matmul'} {driver.tile} {self.packing.name}"
+        kind += " by int8" * bool(self.int8)
         code = driver.code(kind, cycles, 2 * work)
         return replace(code, scratch=code.scratch + driver.room)
 
 
 class _PackedDriver(Driver):
-    """A pass has `terms` terms from the term `first`, which starts a block."""
+    """A pass has `terms` terms from the term `first`, which starts a block. In a convolution
+    they lie within one tap."""
 
     header = HEADER
     #: The bytes of scratch memory that it needs after the driver's own.
@@ -74,7 +77,14 @@ class _PackedDriver(Driver):
         self.packing, self.constant = op.packing, op.packing.declare(self.out)
         self.fetches_results = dims.estimate(frame.anchor.type.nbytes) > machine.isa.cache // 2
         depth, block = dims.estimate(op.problem.depth), op.packing.block
-        self.length = evened(ceil_div(depth, block), max(most_terms // block, 1)) * block
+        most = max(most_terms // block, 1)
+        #: The window of a convolution that has several taps.
+        self.window = window if (window := op.problem.window) and prod(window.size) > 1 else None
+        if self.window is None:
+            self.length = evened(ceil_div(depth, block), most) * block
+        else:
+            blocks = dims.estimate(frame.anchor.inputs[0].shape[-1]) // block
+            self.length = max(n for n in range(1, most + 1) if blocks % n == 0) * block
         self.passes = ceil_div(depth, self.length)
         self.first = indices.variable("pass", self.passes) * self.length if self.passes > 1 else 0
         self.terms = dims.minimum(depth - self.first, self.length)
@@ -90,7 +100,7 @@ class _FloatDriver(_PackedDriver):
         fitting = machine.isa.cache // 2 // (4 * op.packing.columns)
         super().__init__(frame, op, machine, height, min(fitting, MAX_CHAIN))
         self.set_block(_BLOCK_TILES)
-        if not dims.at_most(self.rows, _FEW_ROWS):
+        if not dims.at_most(self.rows, FEW_ROWS):
             self.room = 4 * self.length * self.tile.columns
 
     def start_pass(self) -> None:
@@ -98,16 +108,16 @@ class _FloatDriver(_PackedDriver):
         if self.room:
             out, totals = self.out, 8 * self.block * self.tile.columns * (self.passes != 1)
             out.declare("float *", "unpacked", "(float *)(scratch + ", totals, ")")
-            with out.block(f"if (stop - start > {_FEW_ROWS})"), out.outlined("unpack"):
+            with out.block(f"if (stop - start > {FEW_ROWS})"), out.outlined("unpack"):
                 out.do(
                     "nk_packed_tile", self.constant, 0, "NULL", "weights", self.terms, "unpacked"
                 )
 
     def multiply(self, operands: Sequence[Node]) -> None:
         out, tile = self.out, self.tile
-        self.point_at_rows(operands[0], "float", self.first)
+        self.point_at_rows(operands[0], "float", self._offset(operands[0]))
         for height in self.each_height():
-            ways = [(f"stop - start <= {_FEW_ROWS}", "packed")] * (height <= _FEW_ROWS)
+            ways = [(f"stop - start <= {FEW_ROWS}", "packed")] * (height <= FEW_ROWS)
             for way in out.cases(ways + [("", "dense")] * bool(self.room)):
                 with out.outlined(f"{way}{height}"):
                     if way == "packed":
@@ -117,6 +127,15 @@ class _FloatDriver(_PackedDriver):
                         terms = ("rows", "NULL", 1, self.terms, "unpacked", tile.columns)
                         function = f"nk_dense_tile{tile.lanes}"
                         out.do(function, self.form(height), *terms, "NULL", 0, "sums")
+
+    def _offset(self, x: Node) -> Dim:
+        """From a row's first term to this pass's."""
+        if self.window is None:
+            return self.first
+        steps = self.problem.tap_steps(self.frame.places[x].strides)
+        grid = (*self.window.size, x.shape[-1] // self.length)
+        place = indices.unflatten(indices.variable("pass", self.passes), grid)
+        return indices.dot(place, (*steps, self.length))
 
 
 class _Int8Driver(_PackedDriver):
