@@ -7,11 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.large_models import LARGE_MODELS
 from benchmarks.models import CASES, FOLDER, model_path
 from examples.generate import export
 from netkiln.report.terminal import show_table, size
 
-_MODELS = ("smollm2_q4", "smollm2_f32", "resnet50")
+_MODELS = ("smollm2_q4", "smollm2_f32", "resnet50", *LARGE_MODELS)
 _HEADS = ("file", "weights", "interpreter", "compile", "peak", "and save", "peak")
 _SCRIPT = """
 import sys, time, netkiln.frontends.onnx.importer, netkiln.targets.cpu
@@ -33,9 +34,14 @@ def measure(name: str) -> list[str]:
     """One row of the table. Weights, and peaks above the interpreter's, are ratios to the file."""
     if name.startswith("smollm2_"):
         path = export(FOLDER, name.removeprefix("smollm2_"))
+    elif name in LARGE_MODELS:
+        if not (path := FOLDER / name).exists():
+            FOLDER.mkdir(parents=True, exist_ok=True)
+            LARGE_MODELS[name](path)
     else:
         path = model_path(name) if name in CASES else Path(name)
-    stored = sum(part.stat().st_size for part in path.parent.glob(f"{path.name}*"))
+    parts = path.rglob("*") if path.is_dir() else path.parent.glob(f"{path.name}*")
+    stored = sum(part.stat().st_size for part in parts)
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
         command = [sys.executable, "-c", _SCRIPT, path, Path(scratch, "build")]
         printed = subprocess.check_output(command, env=os.environ | {"NETKILN_CACHE": scratch})
@@ -48,7 +54,7 @@ def measure(name: str) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=_MODELS, help="names, or paths of ONNX files")
+    parser.add_argument("models", nargs="*", default=_MODELS, help="names, or paths of models")
     rows = [measure(name) for name in parser.parse_args().models]
     show_table(("model", *(f">{head}" for head in _HEADS)), rows)
 
