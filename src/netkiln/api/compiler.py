@@ -76,7 +76,7 @@ def _compile(
         return Deferred(origin.snapshot(), need)
     if is_fixed:
         return Program(built)
-    if any(pair.kind == "length" for pair in built.manifest.features.state):
+    if built.manifest.features.state_grows:
         return Program(built)  # A build for a call's own sizes would have a state of another form.
     varies = built.graph and variants.may_vary(built.graph)
     return Program(built, origin.snapshot() if varies else None)

@@ -57,7 +57,7 @@ class Partition:
 
 def with_fixed_sizes(graph: Graph, target: str) -> Graph:
     """The graph with an open batch size taken as 1. Hardware can leave no other size open."""
-    if any(pair.kind == "length" for pair in graph.features.state):
+    if graph.features.state_grows:
         raise UnsupportedError(
             f"the {target} target needs fixed sizes, but the state of {graph.name} grows. "
             "Export the model with a state of fixed size, or use cpu."

@@ -14,6 +14,7 @@ from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto,
 from netkiln.api.compiler import compile
 from netkiln.api.program import Deferred
 from netkiln.frontends.onnx import files
+from netkiln.frontends.onnx.signature import FIRST_WITH_OVERRIDES
 from netkiln.frontends.onnx.structure import SEED, initialisers
 from netkiln.ir import TensorType
 from netkiln.ir.errors import BuildError, DeviceError, InputError, ModelError
@@ -25,8 +26,6 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _IGNORED = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 #: ONNX Runtime's version of a model that states none.
 _NO_VERSION = 2**63 - 1
-#: Earlier versions of the format had to list every weight among the inputs.
-_FIRST_WITH_OVERRIDES = 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class InferenceSession:
         self.program = program = compile(model, target, **options)
 
         graph, stored = proto.graph, initialisers(proto.graph)
-        overridable = stored if proto.ir_version >= _FIRST_WITH_OVERRIDES else {}
+        overridable = stored if proto.ir_version >= FIRST_WITH_OVERRIDES else {}
         inputs = [x for x in graph.input if x.name in program.inputs and x.name not in stored]
         self._inputs = [_described(x) for x in inputs]
         self._overridable = [_described(x) for x in graph.input if x.name in overridable]

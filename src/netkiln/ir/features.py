@@ -99,6 +99,10 @@ class Features:
     def __bool__(self) -> bool:
         return self != PLAIN
 
+    @property
+    def state_grows(self) -> bool:
+        return any(pair.kind == "length" for pair in self.state)
+
     def own_inputs(self, inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
         """Those that the caller gives."""
         hidden = {pair.input for pair in self.state}

@@ -151,11 +151,8 @@ class _Noise(Op):
         if _is_exact(x):
             return x
         noisy = np.array(x, order="C")
-        flat, factors = (
-            noisy.reshape(-1),
-            1 + self.amplitude * self.source.draw((min(x.size, _NOISE_PIECE),)),
-        )
-        for part in np.split(flat, range(_NOISE_PIECE, x.size, _NOISE_PIECE)):
+        factors = 1 + self.amplitude * self.source.draw((min(x.size, _NOISE_PIECE),))
+        for part in np.split(noisy.reshape(-1), range(_NOISE_PIECE, x.size, _NOISE_PIECE)):
             changed = (part * factors[: part.size]).astype(x.dtype)
             np.copyto(part, changed, where=np.isfinite(changed))
         return noisy

@@ -26,7 +26,7 @@ from netkiln.runtime.containers import item_name
 from netkiln.runtime.features import codes
 
 #: Before this version of the format every initialiser had to be listed as an input.
-_FIRST_WITH_OVERRIDES = 4
+FIRST_WITH_OVERRIDES = 4
 
 
 class Inputs:
@@ -46,7 +46,7 @@ class Inputs:
         self._shapes = check_shapes([*shapes, EVERY_INPUT], pins.shapes)
 
         stored = structure.initialisers(model.graph)
-        can_override = model.ir_version >= _FIRST_WITH_OVERRIDES
+        can_override = model.ir_version >= FIRST_WITH_OVERRIDES
         overridable = []
         for info in model.graph.input:
             try:
